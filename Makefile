@@ -1,0 +1,47 @@
+PYTHON ?= python3
+PORT ?= 8188
+CASES ?= tests/parity/cases
+
+BIN := $(CURDIR)/.venv/bin
+# -P keeps this folder off sys.path, where `nodes` and `kernels` would hide other packages.
+RUN := PYTHONPATH=$(CURDIR)/tests/support $(BIN)/python -P
+READY := .venv/ready
+export COMFYUI_PATH ?= $(CURDIR)/.venv/comfyui
+
+.PHONY: setup test lint demo serve parity test-real-size bench retrain
+
+setup: $(READY)
+
+$(READY): requirements.txt pyproject.toml tests/support/install_host.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.14.1 torchvision==0.29.1
+	$(BIN)/pip install -q -e '.[test]'
+	$(RUN) -m install_host .venv/comfyui
+	touch $@
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .venv/typed && ln -sfn $(CURDIR) .venv/typed/ponderweaver
+	cd .venv/typed && $(BIN)/mypy --config-file ponderweaver/pyproject.toml -p ponderweaver
+
+test: lint
+	$(RUN) -m pytest -m 'not real_size'
+
+test-real-size: $(READY)
+	$(RUN) -m pytest -m real_size
+
+parity: $(READY)
+	$(RUN) -m pytest tests/parity -v --cases='$(CASES)' $(if $(K),-k '$(K)')
+
+demo: $(READY)
+	$(RUN) tests/host/demo.py output
+
+serve: $(READY)
+	$(RUN) -m server $(PORT)
+
+bench: $(READY)
+	$(BIN)/python tests/benchmarks/bench.py
+
+retrain: $(READY)
+	$(BIN)/ponderweaver retrain-demo --comfyui '$(COMFYUI_PATH)'

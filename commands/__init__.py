@@ -1,0 +1,1 @@
+"""The commands of `ponderweaver`: argument parsing over `models` and `training`."""

@@ -1,0 +1,1 @@
+"""Tensor operations with no model in them."""

@@ -1,0 +1,118 @@
+"""Typed conditions, and the sets of them that either sampler takes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Kind(NamedTuple):
+    """`fineness` runs from layout (0) to detail (1); `colour` marks it in selection maps."""
+
+    fineness: float
+    colour: tuple[float, float, float]
+    thin_lines: bool = False
+
+
+# The first four colours are those of PixelPonder's Figure 4.
+KINDS = {
+    "canny": Kind(1.0, (1, 0, 0), thin_lines=True),
+    "pose": Kind(0.0, (0, 0, 1)),
+    "depth": Kind(0.0, (0, 1, 0)),
+    "soft_edge": Kind(0.6, (1, 1, 0)),
+    "sketch": Kind(0.7, (1, 0.5, 0)),
+    "blur": Kind(0.2, (0, 1, 1)),
+    "grey": Kind(0.8, (0.7, 0.7, 0.7)),
+    "palette": Kind(0.0, (1, 0, 1)),
+}
+POLICIES = ("auto", "learned", "content", "blend", "first", "sum")
+PATCH_SIZES = (2, 4, 8)
+MAX_CONDITIONS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """A clean map, (batch, 3, height, width), and where and when it may act.
+
+    `weight` is its claim against other conditions. `start` and `end` are shares of the run.
+    """
+
+    kind: str
+    image: Tensor
+    weight: float = 1.0
+    mask: Tensor | None = None
+    start: float = 0.0
+    end: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(
+                f"Unknown condition kind {self.kind!r}; use one of {', '.join(KINDS)}."
+            )
+        if not self.weight >= 0:
+            raise ValueError(f"A condition's weight must be 0 or more, not {self.weight}.")
+        check_range(self.start, self.end)
+
+    @property
+    def batches(self) -> list[Tensor]:
+        """Its tensors that may hold one entry per picture."""
+        return [self.image] if self.mask is None else [self.image, self.mask]
+
+    def for_picture(self, index: int) -> "Condition":
+        """Return the condition of one picture of the batch."""
+        mask = None if self.mask is None else entry(self.mask, index)
+        return replace(self, image=entry(self.image, index), mask=mask)
+
+
+@dataclass(frozen=True)
+class ConditionSet:
+    """Conditions, and how to choose among them. A patch of size 2 is one token.
+
+    `rounds` is for the learned policy; 0 takes the number that the control net was trained with.
+    """
+
+    conditions: tuple[Condition, ...] = ()
+    patch_size: int = 2
+    policy: str = "auto"
+    rounds: int = 0
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise ValueError(f"Unknown policy {self.policy!r}; use one of {', '.join(POLICIES)}.")
+        if self.patch_size not in PATCH_SIZES:
+            raise ValueError(f"The patch size must be one of {PATCH_SIZES}, not {self.patch_size}.")
+        if len(self.conditions) > MAX_CONDITIONS:
+            raise ValueError(f"{len(self.conditions)} conditions; the limit is {MAX_CONDITIONS}.")
+
+    @property
+    def batches(self) -> list[Tensor]:
+        """Its tensors that may hold one entry per picture."""
+        return [batch for condition in self.conditions for batch in condition.batches]
+
+
+def check_range(start: float, end: float) -> None:
+    """Refuse a range that is not a part of the run."""
+    if not 0 <= start <= end <= 1:
+        raise ValueError(f"Need 0 <= start <= end <= 1, but start is {start} and end is {end}.")
+
+
+def check_batches(batches: list[Tensor], count: int) -> None:
+    """Refuse maps or masks that are neither one for all pictures nor one for each."""
+    for batch in batches:
+        if len(batch) not in (1, count):
+            raise ValueError(
+                f"A condition, source or mask has {len(batch)} entries for a batch of {count}. "
+                "Give one for all pictures, or one per picture."
+            )
+
+
+def picture_count(batches: list[Tensor], asked: int = 1) -> int:
+    """Return how many pictures to make. Asking for one gives one per entry."""
+    count = asked if asked > 1 else max(map(len, batches), default=1)
+    check_batches(batches, count)
+    return count
+
+
+def entry(batch: Tensor, index: int) -> Tensor:
+    """Return one picture's entry, of a batch that may hold one for all."""
+    return batch if len(batch) == 1 else batch[index : index + 1]

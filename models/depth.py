@@ -1,0 +1,48 @@
+"""Depth from pictures, by a Depth Anything model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .checkpoints import load_pretrained
+from .library import Download
+
+RELEASE = Download(
+    "depth-anything/Depth-Anything-V2-Small-hf",
+    "Depth-Anything-V2-Small-hf",
+    ("*.json", "*.safetensors"),
+)
+
+
+class DepthEstimator(nn.Module):
+    """A relative-depth model in the Transformers layout, with its image processor."""
+
+    def __init__(self, processor: Any, model: nn.Module) -> None:
+        super().__init__()
+        self.processor = processor
+        self.model: Any = model
+
+    @classmethod
+    def load(cls, folder: Path) -> "DepthEstimator":
+        """Load a folder."""
+        from transformers import AutoImageProcessor, DepthAnythingForDepthEstimation
+
+        model = load_pretrained(DepthAnythingForDepthEstimation, folder, torch.float32)
+        processor = AutoImageProcessor.from_pretrained(folder, local_files_only=True)
+        return cls(processor, model).requires_grad_(False).eval()
+
+    def nearness(self, pictures: Tensor) -> Tensor:
+        """Return the model's own output at the pictures' size, (batch, 1, height, width)."""
+        pixels = list((pictures.cpu() * 255).round().byte())
+        inputs = self.processor(pixels, input_data_format="channels_first", return_tensors="pt")
+        predicted = self.model(inputs.pixel_values.to(self.model.device)).predicted_depth
+        return F.interpolate(predicted[:, None].float(), pictures.shape[-2:], mode="bilinear")
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        """Return depth maps, stretched per picture so that the nearest point is white."""
+        maps = torch.cat([self.nearness(picture).cpu() for picture in pictures.split(1)])
+        maps = maps - maps.amin((2, 3), keepdim=True)
+        return (maps / maps.amax((2, 3), keepdim=True).clamp_min(1e-6)).expand(-1, 3, -1, -1)

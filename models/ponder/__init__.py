@@ -1,0 +1,1 @@
+"""PixelPonder: patch-level choice among several conditions, on FLUX."""

@@ -1,0 +1,157 @@
+"""PixelPonder's control net: hint encoders, and a short FLUX whose states are added to the real one."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from ..host import STANDALONE, Host
+from .blocks import BlockShape, DoubleBlock, SingleBlock, slot_table
+from .residuals import Residuals, Step
+from .selector import Embedded, Selector
+
+HINT_CHANNELS = 16
+PIXELS_PER_CELL = 8
+
+
+@dataclass(frozen=True)
+class MadeFor:
+    """The sampling settings that suit a control net. The defaults are the released checkpoint's.
+
+    `text_tokens` is the only prompt length that it works with, or 0 for any.
+    """
+
+    guidance: float = 4.0
+    shift: float = 0.459375
+    side: int = 512
+    text_tokens: int = 512
+
+
+@dataclass(frozen=True)
+class ControlNetConfig:
+    """The defaults describe the released checkpoint, less the parts that have no effect on FLUX.
+
+    `aligned` nets order their single blocks' tokens as FLUX does, text first; the released one puts
+    the image first. With `zero_output`, residuals pass a zero-initialised layer. A `selector_width`
+    of 0 means that there is no trained selector.
+    """
+
+    width: int = 3072
+    head_size: int = 128
+    hidden: int = 12288
+    context_width: int = 4096
+    pooled_width: int = 768
+    kinds: tuple[str, ...] = ("canny", "pose", "depth", "soft_edge")
+    double_blocks: int = 2
+    single_blocks: int = 2
+    aligned: bool = False
+    zero_output: bool = False
+    selector_width: int = 0
+    rounds: int = 2
+    preprocessors: dict[str, dict[str, float]] = field(default_factory=dict)
+    made_for: MadeFor = field(default_factory=MadeFor)
+
+
+def pack(cells: Tensor) -> Tensor:
+    """(batch, 16, 2h, 2w) -> (batch, h·w, 64). Odd sides wrap around, as they do for FLUX."""
+    cells = F.pad(cells, (0, cells.shape[-1] % 2, 0, cells.shape[-2] % 2), mode="circular")
+    return rearrange(cells, "b c (h y) (w x) -> b (h w) (c y x)", y=2, x=2)
+
+
+def token_grid(latent: Tensor) -> tuple[int, int]:
+    """Return a latent's size in tokens."""
+    return (latent.shape[-2] + 1) // 2, (latent.shape[-1] + 1) // 2
+
+
+def _sinusoid(values: Tensor) -> Tensor:
+    frequencies = torch.exp(-math.log(10000) * torch.arange(128, device=values.device) / 128)
+    angles = 1000 * values.float()[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def _embedder(before: int, width: int, host: Host) -> nn.Sequential:
+    return nn.Sequential(host.linear(before, width), nn.SiLU(), host.linear(width, width))
+
+
+def _convolutions(before: int, strides: tuple[int, ...], host: Host) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for stride in strides:
+        layers += [host.conv(before, HINT_CHANNELS, 3, stride=stride, padding=1), nn.SiLU()]
+        before = HINT_CHANNELS
+    return nn.Sequential(*layers)
+
+
+class ControlNet(nn.Module):
+    """Equation 14. Matrix products run in `dtype`."""
+
+    def __init__(
+        self, config: ControlNetConfig, dtype: torch.dtype = torch.float32, host: Host = STANDALONE
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype = dtype
+        width, shape = config.width, BlockShape(config.width, config.head_size, config.hidden)
+        self.hint_in = nn.ModuleList(_convolutions(3, (1, 1, 2), host) for _ in config.kinds)
+        self.hint_shared = _convolutions(HINT_CHANNELS, (1, 2, 1, 2, 1), host)[:-1]
+        self.latent_in = host.linear(64, width)
+        self.composed_in = host.linear(64, width)
+        self.text_in = host.linear(config.context_width, width)
+        self.time_in = _embedder(256, width, host)
+        self.guidance_in = _embedder(256, width, host)
+        self.pooled_in = _embedder(config.pooled_width, width, host)
+        self.double_blocks = nn.ModuleList(
+            DoubleBlock(shape, host) for _ in range(config.double_blocks)
+        )
+        self.single_blocks = nn.ModuleList(
+            SingleBlock(shape, host) for _ in range(config.single_blocks)
+        )
+        self.outputs = nn.ModuleList(
+            host.linear(width, width) if config.zero_output else nn.Identity()
+            for _ in range(config.double_blocks + config.single_blocks)
+        )
+        narrow = config.selector_width
+        small = BlockShape(narrow, config.head_size, config.hidden * narrow // width)
+        self.selector = Selector(small, len(config.kinds), width, host) if narrow else None
+
+    def kind_index(self, kind: str) -> int:
+        """Return the index of a kind's hint encoder."""
+        if kind not in self.config.kinds:
+            known = ", ".join(self.config.kinds)
+            raise ValueError(f"This control net reads {known} maps, and not {kind}.")
+        return self.config.kinds.index(kind)
+
+    def encode(self, kind: str, hint: Tensor) -> Tensor:
+        """Return a hint's features as (batch, tokens, 64). The hint is in [0, 1]."""
+        pixels = (2 * hint - 1).to(self.dtype, memory_format=torch.channels_last)
+        return pack(self.hint_shared(self.hint_in[self.kind_index(kind)](pixels))).float()
+
+    def embed(self, step: Step) -> Embedded:
+        """Return what every pass of a step shares. Guidance is always the one it was trained at."""
+        guidance = torch.full_like(step.time, self.config.made_for.guidance)
+        vector = (
+            self.time_in(_sinusoid(step.time).to(self.dtype))
+            + self.guidance_in(_sinusoid(guidance).to(self.dtype))
+            + self.pooled_in(step.pooled[:, : self.config.pooled_width].to(self.dtype))
+        )
+        table = slot_table(step.context.shape[1], token_grid(step.latent), self.config.head_size)
+        text = self.text_in(step.context.to(self.dtype)).float()
+        return Embedded(text, vector, table.to(text.device))
+
+    def forward(self, latent: Tensor, composed: Tensor, embedded: Embedded) -> Residuals:
+        """Return the residuals for a composed map, (batch, tokens, 64), before strength."""
+        text, vector, table = embedded
+        image = self.latent_in(pack(latent).to(self.dtype)).float()
+        image = image + self.composed_in(composed.to(self.dtype))
+        states = []
+        for block in self.double_blocks:
+            image, text = block(image, text, vector, table)
+            states.append(image)
+        sequence = torch.cat([text, image] if self.config.aligned else [image, text], dim=1)
+        for block in self.single_blocks:
+            sequence = block(sequence, vector, table)
+            states.append(sequence)
+        states = [out(x.to(self.dtype)) for out, x in zip(self.outputs, states, strict=True)]
+        return Residuals(states[: len(self.double_blocks)], states[len(self.double_blocks) :])

@@ -1,0 +1,32 @@
+"""The number types that models are kept and run in."""
+
+from dataclasses import dataclass
+
+import torch
+
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PRECISIONS = ("auto", *TYPES, "fp8")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`storage` is the type of the blocks' large matrices, which are cast to `compute` to run."""
+
+    compute: torch.dtype = torch.float32
+    storage: torch.dtype = torch.float32
+
+    @classmethod
+    def named(cls, name: str, best: torch.dtype) -> "Precision":
+        """Return one of `PRECISIONS`, given the type that the device computes best in."""
+        if name not in PRECISIONS:
+            raise ValueError(f"Unknown precision {name!r}; use one of {', '.join(PRECISIONS)}.")
+        compute = TYPES.get(name, best)
+        return cls(compute, torch.float8_e4m3fn if name == "fp8" else compute)
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The type for parts whose activations can overflow float16."""
+        return torch.float32 if self.compute == torch.float16 else self.compute
+
+
+FULL = Precision()

@@ -1,0 +1,102 @@
+"""The selection policies that need no weights. FLUX's steps and Infinity's scales both use them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels import selection
+from ..kernels.pictures import Frame, digest
+from ..kernels.selection import Grid
+from .conditions import KINDS, Condition, picture_count
+
+# How far a condition's score falls when it is as far as can be from its best time.
+TIMING = 0.75
+
+
+class Router:
+    """Conditions placed on a canvas. Results are (conditions, batch, height, width), on the CPU."""
+
+    def __init__(self, conditions: Sequence[Condition], frame: Frame, patch_size: int = 2) -> None:
+        self.conditions = conditions
+        self.side = patch_size // 2
+        self.hints = [frame.place(c.image, KINDS[c.kind].thin_lines) for c in conditions]
+        self.masks = [None if c.mask is None else frame.place(c.mask) for c in conditions]
+        self.batch = picture_count([batch for c in conditions for batch in c.batches])
+        painted = [
+            hint.amax((1, 2, 3), keepdim=True)[:, 0] > selection.BLACK for hint in self.hints
+        ]
+        weights = [c.weight * shown for c, shown in zip(conditions, painted, strict=True)]
+        self.weights = self._stack(weights)
+        self._information: dict[Grid, Tensor] = {}
+
+    def _stack(self, maps: Sequence[Tensor]) -> Tensor:
+        return torch.stack([x.expand(self.batch, -1, -1) for x in maps])
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The conditions that can act, in an order that does not depend on how they were listed."""
+
+        def identity(index: int) -> tuple[str, float, float, float, list[bytes]]:
+            c, maps = self.conditions[index], (self.hints[index], self.masks[index])
+            sums = [digest(x) for x in maps if x is not None]
+            return c.kind, c.weight, c.start, c.end, sums
+
+        usable = [index for index, weight in enumerate(self.weights) if weight.any()]
+        return sorted(usable, key=identity) if len(usable) > 1 else usable
+
+    @cached_property
+    def _pixels(self) -> list[Tensor]:
+        return [selection.pixel_information(hint) for hint in self.hints]
+
+    def reach(self, grid: Grid, active: Sequence[bool]) -> Tensor:
+        """Return each condition's mask; it is zero for one that is blank, weightless or inactive."""
+        masks = [
+            torch.ones(1, *grid) if mask is None else F.adaptive_avg_pool2d(mask, grid)[:, 0]
+            for mask in self.masks
+        ]
+        return self._stack(masks) * (self.weights > 0) * torch.tensor(active).view(-1, 1, 1, 1)
+
+    def shares(self, policy: str, grid: Grid, progress: float, active: Sequence[bool]) -> Tensor:
+        """Return each condition's share of each token, when the run is `progress` done."""
+        reach = self.reach(grid, active)
+        if policy == "sum" or len(self.order) < 2:
+            return reach
+        if policy == "first":
+            present = reach.amax((2, 3), keepdim=True) > 0
+            return reach * (present.cumsum(0) == 1)
+        if policy == "blend":
+            claims = reach * self.weights
+            return claims / claims.sum(0).clamp_min(1e-12) * reach.amax(0)
+        return self.by_content(reach, progress)
+
+    def by_content(self, reach: Tensor, progress: float) -> Tensor:
+        """Give each patch to one condition: likelier the more it shows there, and the timelier."""
+        grid = (reach.shape[2], reach.shape[3])
+        if grid not in self._information:
+            maps = [selection.patch_information(pixels, grid) for pixels in self._pixels]
+            self._information[grid] = self._stack(maps)
+        fineness = torch.tensor([KINDS[c.kind].fineness for c in self.conditions])
+        timeliness = 1 - TIMING * (fineness - progress).abs().view(-1, 1, 1, 1)
+        scores = reach * self.weights * timeliness * self._information[grid].square()
+        patches = selection.pool_patches(scores[self.order], self.side)
+        chosen = selection.draw_by_score(patches, seed=round(progress * 1000))
+        shares = torch.zeros_like(reach)
+        shares[self.order] = selection.spread_patches(chosen, self.side, grid)
+        return shares * reach
+
+    def led_by(self, index: int, reach: Tensor, progress: float) -> Tensor:
+        """Give one condition all of its mask, and the others what lies outside it."""
+        others = reach.index_fill(0, torch.tensor(index), 0)
+        shares = self.by_content(others, progress) * (1 - reach[index])
+        shares[index] = reach[index]
+        return shares
+
+
+def selection_map(shares: Tensor, kinds: Sequence[str], size: Grid) -> Tensor:
+    """Colour each token by its conditions; black where none acts. Returns (batch, 3, *size)."""
+    colours = torch.tensor([KINDS[kind].colour for kind in kinds], dtype=torch.float32)
+    picture = torch.einsum("kbhw,kc->bchw", shares.float().cpu(), colours).clamp(0, 1)
+    return F.interpolate(picture, size, mode="nearest-exact")

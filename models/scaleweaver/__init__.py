@@ -1,0 +1,1 @@
+"""ScaleWeaver: Reference Attention on Infinity."""

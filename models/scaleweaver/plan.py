@@ -1,0 +1,99 @@
+"""One picture's control: which token reads which condition, and the keys and values to read."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ...kernels.pictures import Frame, digest
+from ..conditions import ConditionSet
+from ..host import Runtime
+from ..infinity.backbone import Backbone
+from ..infinity.window import KeyValues
+from ..routing import Router
+from .adapter import Adapter
+from .control import Pairing
+from .reference import Reference, ReferenceAttention
+
+DEFAULT_POLICY = "content"
+
+
+class ControlPlan:
+    """Routes tokens to conditions, with scale in the role of time.
+
+    `shares` holds, per scale, each condition's share of each token.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        pairings: Sequence[Pairing],
+        settings: ConditionSet,
+        frame: Frame,
+        with_black: bool,
+        runtime: Runtime,
+    ) -> None:
+        if settings.policy == "learned":
+            raise ValueError("The learned policy needs a PixelPonder control net. Choose auto.")
+        policy = DEFAULT_POLICY if settings.policy == "auto" else settings.policy
+        self.backbone = backbone
+        self.quantiser = backbone.quantiser(frame.size)
+        conditions = [condition for _, condition in pairings]
+        router = Router(conditions, frame, settings.patch_size)
+        grids = self.quantiser.schedule.grids
+        self.shares = []
+        for scale, grid in enumerate(grids):
+            progress = (scale + 0.5) / len(grids)
+            active = [condition.start <= progress <= condition.end for condition in conditions]
+            self.shares.append(router.shares(policy, grid, progress, active))
+        used = [index for index in router.order if any(s[index].any() for s in self.shares)]
+        self.controls = {index: pairings[index].control for index in used}
+        self.latents = {index: backbone.encode(router.hints[index], runtime) for index in used}
+        black = torch.zeros(1, 3, *frame.canvas)
+        self.black = backbone.encode(black, runtime) if used and with_black else None
+
+    def memory_blocks(self) -> int:
+        """Return how many blocks' worth of condition keys and values it puts on the device."""
+        blocks = sum(control.adapter.config.blocks for control in self.controls.values())
+        return blocks if self.black is None else 2 * blocks
+
+    def steering(self, conditioned: Sequence[bool], device: torch.device) -> ReferenceAttention:
+        """Return the Reference Attention for guidance branches that see the hints, or black."""
+        transformer = self.backbone.transformer
+        runs = [(seen, len(list(rows))) for seen, rows in groupby(conditioned)]
+        references = []
+        for index, control in self.controls.items():
+            latents = {True: self.latents[index], False: self.black}
+            # An adapter may serve every condition, and black besides.
+            control.adapter.memories.capacity = len(self.controls) + 1
+            memories = {
+                seen: self._memories(control.adapter, latent, device)
+                for seen, latent in latents.items()
+                if latent is not None and seen in conditioned
+            }
+            gates = [
+                (control.strength * shares[index].reshape(-1, 1)).to(device, transformer.dtype)
+                if shares[index].any()
+                else None
+                for shares in self.shares
+            ]
+            rows = [(count, memories[seen]) for seen, count in runs]
+            references.append(Reference(control.adapter.zero, rows, gates))
+        return ReferenceAttention(transformer.attention, references)
+
+    def _memories(self, adapter: Adapter, latent: Tensor, device: torch.device) -> list[KeyValues]:
+        """Run the condition stream once per hint. Between runs its result waits on the CPU."""
+        transformer = self.backbone.transformer
+
+        def compute() -> list[KeyValues]:
+            stream = adapter.stream(transformer)
+            return _moved(stream(transformer, latent.to(device), self.quantiser), "cpu")
+
+        key = (weakref.ref(self.backbone), self.quantiser, digest(latent))
+        return _moved(adapter.memories.get(key, compute), device)
+
+
+def _moved(memories: list[KeyValues], device: torch.device | str) -> list[KeyValues]:
+    return [KeyValues(keys.to(device), values.to(device)) for keys, values in memories]

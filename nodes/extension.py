@@ -1,0 +1,29 @@
+"""The list of nodes that ComfyUI registers."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from . import conditions, demo, folders, ponder, ponder_inputs, preprocess, var, var_sampler
+
+
+class PonderWeaverExtension(ComfyExtension):
+    """The pack."""
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        """Register the model folders, which the schemas list, and return the nodes."""
+        folders.register()
+        return [
+            var.LoadVARBackbone,
+            var.ApplyReferenceAttention,
+            var.ApplySourceImage,
+            var_sampler.ScaleWeaverSampler,
+            conditions.MultiConditionPatchAdapter,
+            ponder.LoadPonderControlNet,
+            ponder.ApplyPonderControl,
+            ponder.PonderSampler,
+            ponder_inputs.PonderTextEncode,
+            ponder_inputs.PonderEmptyLatent,
+            preprocess.PreprocessCondition,
+            preprocess.ConditionFidelity,
+            demo.LoadDemoFlux,
+            demo.DrawDemoScene,
+        ]

@@ -1,0 +1,174 @@
+"""Nodes that load a PixelPonder control net and sample with it."""
+
+from typing import Any
+
+import comfy.samplers
+import nodes as stock_nodes
+import torch
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..models.checkpoints import read_checkpoint
+from ..models.conditions import ConditionSet
+from ..models.ponder.control_net import ControlNet, token_grid
+from ..models.ponder.loading import load_control_net
+from ..models.routing import selection_map
+from . import sockets
+from .folders import CONTROL_NETS
+from .ponder_patch import apply_control, check_text_length
+from .runtime import HOST, precision_named
+
+MAP_PIXELS_PER_TOKEN = 8
+
+
+def _control_inputs() -> list[io.Input]:
+    return [
+        io.Model.Input("model", tooltip="A FLUX.1 model, with any LoRAs. It is not changed."),
+        sockets.ControlNetType.Input("control_net", tooltip="A PixelPonder control net."),
+        sockets.ConditionsType.Input("conditions", tooltip="The condition set."),
+        sockets.number("strength", 0.8, 4.0, "How strongly it steers. 0 bypasses it."),
+        *sockets.range_inputs("denoising"),
+    ]
+
+
+class LoadPonderControlNet(io.ComfyNode):
+    """Loads a PixelPonder control net."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="LoadPonderControlNet",
+            display_name="Load Ponder Control Net",
+            category=sockets.CATEGORY,
+            description=cls.__doc__,
+            inputs=[
+                io.Combo.Input(
+                    "control_net",
+                    options=CONTROL_NETS.options(),
+                    tooltip="From models/pixelponder. The released file is for non-commercial use.",
+                ),
+                sockets.precision_input(),
+            ],
+            outputs=[sockets.ControlNetType.Output(display_name="control_net")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return CONTROL_NETS.stamp(inputs.get("control_net"))
+
+    @classmethod
+    def execute(cls, control_net: str, precision: str) -> io.NodeOutput:
+        checkpoint = read_checkpoint(CONTROL_NETS.path(control_net))
+        return io.NodeOutput(load_control_net(checkpoint, precision_named(precision), HOST))
+
+
+class ApplyPonderControl(io.ComfyNode):
+    """Patches a FLUX model with a PixelPonder control net, for KSampler and custom samplers."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ApplyPonderControl",
+            display_name="Apply Ponder Control",
+            category=sockets.CATEGORY,
+            description=cls.__doc__,
+            inputs=_control_inputs(),
+            outputs=[io.Model.Output(display_name="model")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        control_net: ControlNet,
+        conditions: ConditionSet,
+        strength: float,
+        start: float,
+        end: float,
+    ) -> io.NodeOutput:
+        return io.NodeOutput(apply_control(model, control_net, conditions, strength, (start, end)))
+
+
+class PonderSampler(io.ComfyNode):
+    """Samples FLUX under several conditions, and shows which one each patch followed."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        samplers = comfy.samplers.KSampler
+        return io.Schema(
+            node_id="PonderSampler",
+            display_name="Ponder Sampler",
+            category=sockets.CATEGORY,
+            description=cls.__doc__,
+            inputs=[
+                *_control_inputs(),
+                io.Conditioning.Input("positive", tooltip="The prompt, from Ponder Text Encode."),
+                io.Latent.Input("latent_image", tooltip="Ponder Empty Latent gives the best size."),
+                sockets.seed_input("The seed of the noise."),
+                io.Int.Input("steps", default=25, min=1, max=10000, tooltip="Denoising steps."),
+                sockets.number("cfg", 1.0, 100, "Guidance away from the negative. FLUX uses 1."),
+                io.Combo.Input(
+                    "sampler_name", samplers.SAMPLERS, default="euler", tooltip="As in KSampler."
+                ),
+                io.Combo.Input(
+                    "scheduler", samplers.SCHEDULERS, default="simple", tooltip="As in KSampler."
+                ),
+                sockets.number("denoise", 1.0, 1.0, "Below 1, it keeps some of the latent."),
+                io.Conditioning.Input(
+                    "negative",
+                    optional=True,
+                    tooltip="Used when cfg is not 1. Zeros if unconnected.",
+                ),
+            ],
+            outputs=[
+                io.Latent.Output("latent", tooltip="The denoised latent."),
+                io.Image.Output(
+                    "selection",
+                    display_name="selection",
+                    tooltip="For each step of the first picture: canny is red, pose blue, depth "
+                    "green and soft_edge yellow.",
+                ),
+            ],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        control_net: ControlNet,
+        conditions: ConditionSet,
+        strength: float,
+        start: float,
+        end: float,
+        positive: list[Any],
+        latent_image: dict[str, Any],
+        negative: list[Any] | None = None,
+        **settings: Any,
+    ) -> io.NodeOutput:
+        if strength:
+            for context, _ in positive:
+                check_text_length(control_net, context)
+        negative = negative or stock_nodes.ConditioningZeroOut().zero_out(positive)[0]
+        made_for = {"guidance": control_net.config.made_for.guidance}
+        positive, negative = (
+            [[context, made_for | extras] for context, extras in prompt]
+            for prompt in (positive, negative)
+        )
+        kinds = [condition.kind for condition in conditions.conditions]
+        height, width = (
+            MAP_PIXELS_PER_TOKEN * side for side in token_grid(latent_image["samples"])
+        )
+        blank = torch.zeros(1, 3, height, width)
+        maps: dict[float, Tensor] = {}
+
+        def observe(sigma: float, shares: Tensor | None) -> None:
+            shown = (
+                blank if shares is None else selection_map(shares[:, :1], kinds, (height, width))
+            )
+            maps[sigma] = shown
+
+        patched = apply_control(model, control_net, conditions, strength, (start, end), observe)
+        (latent,) = stock_nodes.common_ksampler(
+            patched, positive=positive, negative=negative, latent=latent_image, **settings
+        )
+        return io.NodeOutput(latent, sockets.to_image(torch.cat(list(maps.values()) or [blank])))

@@ -1,0 +1,133 @@
+"""PixelPonder as a patch on a stock MODEL. Every sampler goes through it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ldm.flux.model
+import comfy.model_sampling
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ..models.conditions import ConditionSet, check_batches, check_range
+from ..models.ponder.control_net import ControlNet
+from ..models.ponder.guide import Guide, settle_policy
+from ..models.ponder.residuals import Step
+from ..models.recent import Recent
+from .flux import with_residuals
+from .runtime import patcher_of
+
+KEY = "ponderweaver"
+
+# Given a step's noise level and its shares, (conditions, pictures, height, width), if any acted.
+Observer = Callable[[float, Tensor | None], None]
+
+
+class PonderPatch:
+    """Wraps each call of the diffusion model: computes the residuals, and has the blocks add them."""
+
+    def __init__(
+        self,
+        base_model: Any,
+        net: ControlNet,
+        conditions: ConditionSet,
+        strength: float,
+        span: tuple[float, float],
+        observer: Observer | None,
+    ) -> None:
+        self.base_model = base_model
+        self.net = net
+        self.conditions = conditions
+        self.strength = strength
+        self.spans = [(max(c.start, span[0]), min(c.end, span[1])) for c in conditions.conditions]
+        self.observer = observer
+        self.guides: Recent[Guide] = Recent(4)
+
+    def __call__(
+        self,
+        executor: Any,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        y: Tensor | None,
+        guidance: Tensor | None,
+        ref_latents: Any,
+        control: Any,
+        options: dict[str, Any],
+        **kwargs: Any,
+    ) -> Tensor:
+        check_text_length(self.net, context)
+        branches = options.get("cond_or_uncond", [0])
+        pictures = len(x) // len(branches)
+        check_batches(self.conditions.batches, pictures)
+        # The level is read unrounded, and the schedule as the running sampler has it.
+        sigma = float(options.get("sigmas", timestep)[0])
+        level = self.base_model.model_sampling.percent_to_sigma
+        active = [start < end and level(start) >= sigma >= level(end) for start, end in self.spans]
+        guide = self.guides.get(
+            (x.shape[2:], x.device), lambda: Guide(self.net, self.conditions, x)
+        )
+        pooled = x.new_zeros(len(x), self.net.config.pooled_width) if y is None else y
+        guided = guide(Step(x, timestep, context, pooled), active, self.strength)
+        if guided:
+            options = with_residuals(options, executor.class_obj, guided.residuals)
+        if self.observer and 0 in branches:
+            shares = guided.shares.chunk(len(branches), 1)[branches.index(0)] if guided else None
+            self.observer(sigma, shares)
+        return executor(x, timestep, context, y, guidance, ref_latents, control, options, **kwargs)
+
+
+def check_text_length(net: ControlNet, context: Tensor) -> None:
+    """Refuse a prompt of a length that the control net's token arrangement cannot take."""
+    wanted = net.config.made_for.text_tokens
+    if wanted and context.shape[1] != wanted:
+        raise ValueError(
+            f"This control net needs exactly {wanted} text tokens, and a prompt has "
+            f"{context.shape[1]}. Encode each prompt with the Ponder Text Encode node "
+            "(PonderTextEncode)."
+        )
+
+
+def _check_model(flux: Any, net: ControlNet) -> None:
+    if not isinstance(flux, comfy.ldm.flux.model.Flux):
+        raise ValueError(f"PixelPonder controls FLUX.1, and this model is {type(flux).__name__}.")
+    found = (flux.hidden_size, flux.params.context_in_dim, flux.out_channels)
+    if found != (net.config.width, net.config.context_width, 64):
+        raise ValueError(
+            f"This control net is for a FLUX.1 of width {net.config.width}, and does not fit this "
+            f"model of width {flux.hidden_size}. The demo control net goes with Load Demo FLUX, and "
+            "the released one with FLUX.1 dev or schnell."
+        )
+
+
+def set_shift(model: Any, shift: float) -> None:
+    """Set a MODEL's shift μ, unless a node has set its schedule or, like schnell, it has no μ."""
+    sampling = model.get_model_object("model_sampling")
+    if isinstance(sampling, comfy.model_sampling.ModelSamplingFlux) and (
+        "model_sampling" not in model.object_patches
+    ):
+        shifted = type(sampling)(model.model.model_config)
+        shifted.set_parameters(shift=shift)
+        model.add_object_patch("model_sampling", shifted)
+
+
+def apply_control(
+    model: Any,
+    net: ControlNet,
+    conditions: ConditionSet,
+    strength: float,
+    span: tuple[float, float],
+    observer: Observer | None = None,
+) -> Any:
+    """Return a controlled clone of a MODEL, at the control net's shift. Strength 0 bypasses it."""
+    check_range(*span)
+    if not strength:
+        return model
+    _check_model(model.model.diffusion_model, net)
+    settle_policy(net, conditions)
+    patched = model.clone()
+    set_shift(patched, net.config.made_for.shift)
+    patch = PonderPatch(model.model, net, conditions, strength, span, observer)
+    patched.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, patch)
+    others = [p for p in patched.get_additional_models_with_key(KEY) if p.model is not net]
+    patched.set_additional_models(KEY, [*others, patcher_of(net)])
+    return patched

@@ -1,0 +1,81 @@
+"""ComfyUI's layers, attention, memory management and progress bar, as the models take them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.model_management as management
+import comfy.model_patcher
+import comfy.ops
+import comfy.utils
+import torch
+from comfy.ldm.modules import attention
+from torch import Tensor, nn
+
+from ..kernels.pictures import resize
+from ..models.files import to_pillow
+from ..models.host import Host, Runtime
+from ..models.precision import Precision
+
+PREVIEW_SIDE = 512
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    # On the CPU the host would pick its chunked attention, which is slower than torch's own.
+    chosen = attention.attention_pytorch if query.is_cpu else attention.optimized_attention
+    return chosen(query, key, value, query.shape[1], mask=mask, skip_reshape=True)
+
+
+HOST = Host(comfy.ops.manual_cast.Linear, comfy.ops.manual_cast.Conv2d, _attend)
+
+
+def precision_named(name: str) -> Precision:
+    """Return a precision, with auto settled as the host would for a diffusion model."""
+    device = management.get_torch_device()
+    if management.should_use_bf16(device):
+        return Precision.named(name, torch.bfloat16)
+    return Precision.named(
+        name, torch.float16 if management.should_use_fp16(device) else torch.float32
+    )
+
+
+def _can_offload(module: nn.Module) -> bool:
+    return any(hasattr(layer, "comfy_cast_weights") for layer in module.modules())
+
+
+def patcher_of(module: Any) -> Any:
+    """Return the handle by which the host loads a module. It lives as long as the module does."""
+    if not hasattr(module, "host_patcher"):
+        kind = comfy.model_patcher.ModelPatcher
+        if _can_offload(module):
+            kind = getattr(comfy.model_patcher, "CoreModelPatcher", kind)
+        device, offload = management.get_torch_device(), management.unet_offload_device()
+        module.host_patcher = kind(module, device, offload)
+        module.loads_whole = not _can_offload(module)
+    return module.host_patcher
+
+
+class ComfyRuntime(Runtime):
+    """One node's run."""
+
+    previews = True
+
+    def __init__(self) -> None:
+        super().__init__(management.get_torch_device())
+        self.bar = comfy.utils.ProgressBar(1)
+
+    def load(self, modules: Sequence[nn.Module], working_bytes: int) -> None:
+        """Have the host make room. It streams the layers that still do not fit, if they are its own."""
+        patchers = [patcher_of(module) for module in modules]
+        whole = any(module.loads_whole for module in modules)
+        management.load_models_gpu(patchers, working_bytes, force_full_load=whole)
+
+    def report(self, done: int, total: int, preview: Tensor | None) -> None:
+        """Move the bar, show the preview, and stop if the user has cancelled."""
+        management.throw_exception_if_processing_interrupted()
+        shown = None
+        if preview is not None:
+            height, width = preview.shape[-2:]
+            factor = min(1, PREVIEW_SIDE / max(height, width))
+            small = resize(preview, (max(1, round(height * factor)), max(1, round(width * factor))))
+            shown = ("JPEG", to_pillow(small[0]), PREVIEW_SIDE)
+        self.bar.update_absolute(done, total, shown)

@@ -1,0 +1,185 @@
+"""Nodes that load a VAR model and attach things to it."""
+
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from comfy_api.latest import io
+from torch import Tensor
+
+from ..models.checkpoints import read_checkpoint
+from ..models.generation import VARModel
+from ..models.infinity.backbone import Backbone
+from ..models.infinity.releases import AUTO, Companions
+from ..models.infinity.schedule import BUDGETS
+from ..models.infinity.source import Source
+from ..models.library import DOWNLOAD
+from ..models.recent import Recent
+from ..models.scaleweaver.adapter import Adapter, load_adapter
+from ..models.scaleweaver.control import Control
+from . import sockets
+from .folders import ADAPTERS, TEXT_ENCODERS, TRANSFORMERS, VAES
+from .runtime import HOST, precision_named
+from .sockets import VARModelType
+
+# So that a new strength or mask keeps the adapter, and the keys and values that it has computed.
+_adapters: WeakKeyDictionary[Backbone, Recent[Adapter]] = WeakKeyDictionary()
+
+
+class LoadVARBackbone(io.ComfyNode):
+    """Loads an Infinity transformer with its VAE and text encoder."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="LoadVARBackbone",
+            display_name="Load VAR Backbone",
+            category=sockets.CATEGORY,
+            description=cls.__doc__,
+            inputs=[
+                io.Combo.Input(
+                    "transformer",
+                    options=TRANSFORMERS.options(),
+                    tooltip="From models/infinity. A download entry fetches whatever is missing, "
+                    "the VAE and text encoder included.",
+                ),
+                io.Combo.Input(
+                    "vae",
+                    options=[AUTO, *VAES.options()],
+                    tooltip="From models/infinity. auto takes the one that the transformer needs.",
+                ),
+                io.Combo.Input(
+                    "text_encoder",
+                    options=[AUTO, *TEXT_ENCODERS.options()],
+                    tooltip="A T5 folder in models/text_encoders. The releases use flan-t5-xl.",
+                ),
+                sockets.precision_input(),
+                io.Combo.Input(
+                    "budget",
+                    options=[AUTO, *BUDGETS],
+                    tooltip="The pixels that the model was trained at, not the output size. auto "
+                    "reads it from the file's metadata or the release's name.",
+                ),
+            ],
+            outputs=[VARModelType.Output(display_name="model")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return VAES.stamp() + TRANSFORMERS.stamp(inputs.get("transformer")) + TEXT_ENCODERS.stamp()
+
+    @classmethod
+    def execute(
+        cls, transformer: str, vae: str, text_encoder: str, precision: str, budget: str
+    ) -> io.NodeOutput:
+        companions = Companions(VAES.shelf, TEXT_ENCODERS.shelf, transformer.endswith(DOWNLOAD))
+        files = companions.files(
+            TRANSFORMERS.path(transformer),
+            None if vae == AUTO else VAES.path(vae),
+            None if text_encoder == AUTO else TEXT_ENCODERS.path(text_encoder),
+            budget,
+        )
+        return io.NodeOutput(VARModel(Backbone.load(files, precision_named(precision), HOST)))
+
+
+class ApplyReferenceAttention(io.ComfyNode):
+    """Attaches a ScaleWeaver adapter and its condition map. Chain it for several conditions."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ApplyReferenceAttention",
+            display_name="Apply Reference Attention",
+            category=sockets.CATEGORY,
+            description=cls.__doc__,
+            inputs=[
+                VARModelType.Input("model", tooltip="The model to control. It is not changed."),
+                io.Combo.Input(
+                    "adapter",
+                    options=ADAPTERS.options(),
+                    tooltip="From models/scaleweaver. It must have been trained on this backbone.",
+                ),
+                sockets.number("strength", 1.0, 4.0, "How strongly it steers. 0 bypasses it."),
+                *sockets.range_inputs("scales"),
+                io.Image.Input(
+                    "image",
+                    optional=True,
+                    tooltip="The condition map, such as edges; one, or one per picture. Leave it "
+                    "unconnected to read the sampler's condition set instead.",
+                ),
+                io.Mask.Input("mask", optional=True, tooltip="It acts only where this is white."),
+            ],
+            outputs=[VARModelType.Output(display_name="model")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return ADAPTERS.stamp(inputs.get("adapter"))
+
+    @classmethod
+    def execute(
+        cls,
+        model: VARModel,
+        adapter: str,
+        strength: float,
+        start: float,
+        end: float,
+        image: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> io.NodeOutput:
+        path, backbone = ADAPTERS.path(adapter), model.backbone
+        loaded = _adapters.setdefault(backbone, Recent(2)).get(
+            (path, ADAPTERS.stamp(adapter)),
+            lambda: load_adapter(read_checkpoint(path), backbone.transformer, HOST),
+        )
+        hint = None if image is None else sockets.from_image(image, "condition image")
+        control = Control(loaded, hint, strength, start, end, sockets.from_mask(mask))
+        return io.NodeOutput(replace(model, controls=(*model.controls, control)))
+
+
+class ApplySourceImage(io.ComfyNode):
+    """Starts from a picture: variations, palette control, inpainting and prompt edits."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="ApplySourceImage",
+            display_name="Apply Source Image",
+            category=sockets.CATEGORY,
+            description=cls.__doc__,
+            inputs=[
+                VARModelType.Input("model", tooltip="Any VAR model; it needs no adapter."),
+                io.Image.Input("image", tooltip="A picture, or a palette or blur map."),
+                sockets.number(
+                    "strength",
+                    Source.strength,
+                    1.0,
+                    "The share of scales to redraw: 0 keeps the picture and 1 ignores it. A mask "
+                    "or a source prompt takes its place.",
+                ),
+                io.String.Input(
+                    "source_prompt",
+                    default="",
+                    multiline=True,
+                    tooltip="Describe the source as it is, to change only what the sampler's "
+                    "prompt says differently.",
+                ),
+                io.Mask.Input("mask", optional=True, tooltip="Only its white part is redrawn."),
+            ],
+            outputs=[VARModelType.Output(display_name="model")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: VARModel,
+        image: Tensor,
+        strength: float,
+        source_prompt: str,
+        mask: Tensor | None = None,
+    ) -> io.NodeOutput:
+        if model.source:
+            raise ValueError("This model has a source image already, and can take only one.")
+        picture = sockets.from_image(image, "source image")
+        source = Source(picture, strength, sockets.from_mask(mask), source_prompt)
+        return io.NodeOutput(replace(model, source=source))

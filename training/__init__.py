@@ -1,0 +1,1 @@
+"""Data, the training loop, objectives and evaluation."""

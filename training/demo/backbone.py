@@ -1,0 +1,63 @@
+"""The demo's text encoder and transformer, which train together."""
+
+import re
+from typing import NamedTuple
+
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast, T5Config, T5EncoderModel
+
+from ...models.infinity.quantiser import Quantiser
+from ...models.infinity.text import TextEncoder
+from ...models.infinity.transformer import Infinity, InfinityConfig
+from ..objectives import ScaleBatch, next_scale_loss
+from . import tokeniser
+from .scenes import BACKGROUNDS, CAPTIONS, COLOURS, SUBJECTS
+
+CONFIG = InfinityConfig(
+    depth=6,
+    width=192,
+    heads=4,
+    hidden=576,
+    bits=tokeniser.CONFIG.channels * tokeniser.PATCH**2,
+    text_width=64,
+    pool_heads=4,
+    text_rows=64,
+)
+
+
+class CaptionedLatents(NamedTuple):
+    """A batch before its captions are encoded."""
+
+    quantiser: Quantiser
+    captions: list[str]
+    latents: Tensor
+
+
+def new_text_encoder() -> TextEncoder:
+    """Return an untrained two-layer T5 that knows the captions' words."""
+    fixed = re.sub(r"{\w+}", "", " ".join(CAPTIONS)).split()
+    words = ["<pad>", "</s>", "<unk>", *sorted({*fixed, *COLOURS, *BACKGROUNDS, *SUBJECTS})]
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    core.normalizer = normalizers.Lowercase()
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    core.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
+    )
+    sizes = {"d_model": CONFIG.text_width, "d_kv": 16, "d_ff": 128, "num_heads": 4}
+    config = T5Config(vocab_size=len(words), num_layers=2, dropout_rate=0.0, **sizes)  # type: ignore[arg-type]
+    return TextEncoder(tokenizer, T5EncoderModel(config))
+
+
+class BackboneObjective(nn.Module):
+    """Infinity's loss, with gradients reaching the text encoder too."""
+
+    def __init__(self, transformer: Infinity, text: TextEncoder) -> None:
+        super().__init__()
+        self.transformer = transformer
+        self.text = text
+
+    def forward(self, batch: CaptionedLatents) -> Tensor:
+        texts = self.text(batch.captions, CONFIG.text_rows)
+        return next_scale_loss(self.transformer, ScaleBatch(batch.quantiser, batch.latents, texts))

@@ -1,0 +1,82 @@
+"""The stages that train the demo Infinity and its adapters."""
+
+from pathlib import Path
+
+import torch
+
+from ...kernels.conditions import default_settings
+from ...models import demo
+from ...models.checkpoints import read_checkpoint, write_checkpoint
+from ...models.infinity.loading import load_transformer, transformer_key, vae_key
+from ...models.infinity.text import TextEncoder
+from ...models.infinity.transformer import Infinity
+from ...models.infinity.vae import VAE
+from ...models.scaleweaver.adapter import AdapterConfig
+from ..objectives import ScaleBatch
+from ..scaleweaver import AdapterObjective, ControlBatch, lora_plus
+from . import backbone, tokeniser
+from .stage import HOST, PRECISION, Workspace, half_size
+
+
+def train_vae(space: Workspace) -> None:
+    """Train the VAE that both demo backbones use."""
+    torch.manual_seed(0)
+    vae = VAE(tokeniser.CONFIG, PRECISION.compute).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    vae.encoder.compile()
+    vae.decoder.compile()
+    recipe = space.recipe(4500, 8, 3e-3)
+
+    def batch_at(index: int) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            x.to(space.device) for x in tokeniser.tokeniser_batch(index, recipe.batch_size)
+        )
+
+    space.run("vae", tokeniser.TokeniserObjective(vae), batch_at, recipe)
+    tensors = {vae_key(key): tensor for key, tensor in half_size(vae).items()}
+    write_checkpoint(space.models / demo.VAE, tensors, {"norm_groups": vae.config.groups})
+
+
+def save_text_encoder(text: TextEncoder, folder: Path) -> None:
+    """Write a T5 folder in the Transformers layout."""
+    text.encoder.to(torch.bfloat16).save_pretrained(folder)
+    text.tokenizer.save_pretrained(folder)
+
+
+def train_transformer(space: Workspace) -> None:
+    """Train the transformer and its text encoder."""
+    torch.manual_seed(0)
+    transformer = Infinity(backbone.CONFIG, PRECISION.compute, HOST)
+    text = backbone.new_text_encoder()
+    pool, recipe = space.pool(12_000), space.recipe(6000, 16, 3e-3)
+
+    def batch_at(index: int) -> backbone.CaptionedLatents:
+        ratio, seeds = pool.choose(index, recipe.batch_size)
+        return backbone.CaptionedLatents(pool.quantiser(ratio), *pool.get(ratio, seeds))
+
+    space.run("transformer", backbone.BackboneObjective(transformer, text), batch_at, recipe)
+    blocks = [f"blocks.{block}" for block in range(backbone.CONFIG.depth)]
+    tensors = {transformer_key(key, blocks): x for key, x in half_size(transformer).items()}
+    settings = {"budget": tokeniser.BUDGET, "vae": demo.VAE, "text_encoder": demo.TEXT_ENCODER}
+    write_checkpoint(space.models / demo.TRANSFORMER, tensors, settings)
+    save_text_encoder(text, space.models / demo.TEXT_ENCODER)
+
+
+def train_demo_adapter(space: Workspace, kind: str, steps: int) -> None:
+    """Train one adapter on the frozen demo backbone."""
+    torch.manual_seed(0)
+    checkpoint = read_checkpoint(space.models / demo.TRANSFORMER)
+    transformer = load_transformer(checkpoint, PRECISION, HOST)
+    text = TextEncoder.load(space.models / demo.TEXT_ENCODER, torch.float32)
+    shape = transformer.config
+    config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind))
+    objective = AdapterObjective(transformer, config)
+    pool, recipe = space.pool(3000), space.recipe(steps, 8, 4e-3)
+
+    def batch_at(index: int) -> ControlBatch:
+        ratio, seeds = pool.choose(index, recipe.batch_size)
+        captions, latents = pool.get(ratio, seeds)
+        pictures = ScaleBatch(pool.quantiser(ratio), latents, text(captions, shape.text_rows))
+        return ControlBatch(pictures, pool.get(ratio, seeds, kind)[1], pool.black(ratio))
+
+    space.run(f"adapter_{kind}", objective, batch_at, recipe, lora_plus(objective, recipe))
+    objective.save(space.models / demo.adapter_file(kind))

@@ -1,0 +1,108 @@
+"""The demo FLUX's figures: every selection policy on unseen scenes."""
+
+import math
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...models import demo
+from ...models.checkpoints import read_checkpoint
+from ...models.conditions import Condition, ConditionSet
+from ...models.infinity.loading import load_vae
+from ...models.infinity.text import TextEncoder
+from ...models.ponder.control_net import ControlNet
+from ...models.ponder.guide import Guide
+from ...models.ponder.loading import load_control_net
+from ...models.ponder.miniature import LATENT_GAIN, flux_prompts
+from ...models.ponder.residuals import Step
+from ...models.preprocess import fidelity
+from ...models.routing import selection_map
+from ..ponder_variants import FourierGuide, RandomGuide, ReleasedRuleGuide
+from .flux import FluxFactory
+from .ponder import band
+from .pool import condition_map
+from .report import print_table, save_sheet, ssim, unseen_scenes
+
+STEPS = 12
+STRENGTH = 0.8
+PARTED_KINDS = ("canny", "depth", "soft_edge")
+
+
+class FluxStudy:
+    """Samples one picture per unseen scene with Euler steps, at the nodes' default strength."""
+
+    def __init__(self, models: Path, new_flux: FluxFactory, count: int, sheets: Path) -> None:
+        self.sheets = sheets
+        self.scenes = unseen_scenes(count)
+        self.truth = torch.cat([scene.picture for scene in self.scenes])
+        checkpoint = read_checkpoint(models / demo.FLUX)
+        self.flux = new_flux(checkpoint.settings["shape"], checkpoint.tensors)
+        self.vae = load_vae(read_checkpoint(models / demo.VAE))
+        text = TextEncoder.load(models / demo.FLUX_TEXT_ENCODER, torch.float32)
+        self.prompts = flux_prompts(text, [scene.caption for scene in self.scenes])
+
+    def conditions(self, parted: bool) -> tuple[Condition, ...]:
+        """Return the four conditions. If `parted`, each but pose shows its own third of a scene."""
+        made = []
+        for index, kind in enumerate((*PARTED_KINDS, "pose")):
+            maps = [condition_map(scene, kind) for scene in self.scenes]
+            if parted and kind in PARTED_KINDS:
+                thirds = [(index + scene) % 3 / 3 for scene in range(len(maps))]
+                maps = [
+                    x * band((128, 128), 0, a, a + 1 / 3) for x, a in zip(maps, thirds, strict=True)
+                ]
+            made.append(Condition(kind, torch.cat(maps)))
+        return tuple(made)
+
+    @torch.no_grad()
+    def draw(
+        self, net: ControlNet, given: ConditionSet, rule: type[Guide] = Guide
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the pictures, and the shares of the middle step."""
+        torch.manual_seed(0)
+        x, middle = torch.randn(len(self.scenes), 16, 16, 16), None
+        guide = rule(net, given, x) if given.conditions else None
+        left, shift = torch.linspace(1, 0, STEPS + 1), math.exp(net.config.made_for.shift)
+        for index, (sigma, after) in enumerate(pairwise(shift * left / (shift * left + 1 - left))):
+            step = Step(x, sigma.expand(len(x)), *self.prompts)
+            guided = guide(step, [True] * len(given.conditions), STRENGTH) if guide else None
+            middle = guided.shares if guided and index == STEPS // 2 else middle
+            x = x + (after - sigma) * self.flux(step, guided.residuals if guided else None)
+        return torch.cat([self.vae.decode(part / LATENT_GAIN) for part in x.split(10)]), middle
+
+    def policies(self, file: Path) -> None:
+        """Print every policy's scores with one control net."""
+        net = load_control_net(read_checkpoint(file))
+        every = slice(None)
+        cases: list[tuple[str, slice, str, type[Guide]]] = [("no control", slice(0), "auto", Guide)]
+        cases += [
+            (f"{kind} alone", slice(index, index + 1), "first", Guide)
+            for index, kind in enumerate((*PARTED_KINDS, "pose"))
+        ]
+        cases += [(policy, every, policy, Guide) for policy in ("first", "content", "blend")]
+        cases += [("random", every, "first", RandomGuide)]
+        if net.selector:
+            cases += [("learned", every, "learned", Guide)]
+            cases += [("learned, with the Fourier correction", every, "learned", FourierGuide)]
+        else:
+            cases += [("the released rule", every, "first", ReleasedRuleGuide)]
+
+        parted, whole = self.conditions(True), self.conditions(False)
+        sheet = {"conditions": torch.stack([c.image for c in parted]).amax(0)}
+        rows = []
+        for name, part, policy, rule in cases:
+            row: list[object] = [name]
+            for given in (parted, whole):
+                drawn, shares = self.draw(net, ConditionSet(given[part], policy=policy), rule)
+                f1 = fidelity("canny", drawn, whole[0].image).scores.mean().item()
+                row += [ssim(drawn, self.truth), f1]
+                if given is parted and name in ("first", "content", "learned"):
+                    if name == "learned" and shares is not None:
+                        kinds = [condition.kind for condition in given]
+                        sheet["learned:\nselection"] = selection_map(shares, kinds, (128, 128))
+                    sheet[name] = drawn
+            rows.append(row)
+        print_table(["Policy", "Thirds: SSIM", "Edge F1", "Whole maps: SSIM", "Edge F1"], rows)
+        save_sheet(self.sheets / f"{file.stem}.jpg", sheet | {"the scene": self.truth})

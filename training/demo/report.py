@@ -1,0 +1,52 @@
+"""Tables and contact sheets."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from einops import rearrange
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+from torchmetrics.functional.image import structural_similarity_index_measure
+
+from ...kernels.pictures import resize
+from ...models.files import to_pillow
+from .scenes import FIRST_UNSEEN, Scene, draw_scene
+
+SHEET_COLUMNS = 8
+LABEL_WIDTH = 120
+
+
+def unseen_scenes(count: int) -> list[Scene]:
+    """Return scenes that no stage trains on."""
+    return [draw_scene(FIRST_UNSEEN + index) for index in range(count)]
+
+
+def ssim(pictures: Tensor, truths: Tensor) -> float:
+    """Return the mean structural similarity."""
+    return float(structural_similarity_index_measure(pictures, truths, data_range=1.0))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a Markdown table."""
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{x:.{0 if x >= 100 else 3}f}" if isinstance(x, float) else str(x) for x in row)
+        print("| " + " | ".join(cells) + " |")
+    print()
+
+
+def save_sheet(path: Path, rows: Mapping[str, Tensor], side: int = 128) -> None:
+    """Write the first pictures of each labelled row."""
+    cells = torch.stack(
+        [resize(row[:SHEET_COLUMNS].float(), (side, side)) for row in rows.values()]
+    )
+    padded = torch.nn.functional.pad(cells, (0, 2, 0, 2), value=1.0)
+    grid = to_pillow(rearrange(padded, "r n c h w -> c (r h) (n w)"))
+    sheet = Image.new("RGB", (LABEL_WIDTH + grid.width, grid.height), "white")
+    sheet.paste(grid, (LABEL_WIDTH, 0))
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+    for index, label in enumerate(rows):
+        middle = (LABEL_WIDTH // 2, (index + 0.5) * (side + 2))
+        pen.text(middle, label, "black", font, anchor="mm", align="center")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(path, quality=92, subsampling=0)

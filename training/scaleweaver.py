@@ -1,0 +1,87 @@
+"""Training a ScaleWeaver adapter against a frozen backbone."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
+from peft.optimizers import create_loraplus_optimizer
+from torch import Tensor, nn
+
+from ..models.infinity.quantiser import Quantiser
+from ..models.infinity.transformer import Infinity
+from ..models.scaleweaver.adapter import AdapterConfig, save_adapter, zero_projections
+from ..models.scaleweaver.reference import Reference, ReferenceAttention
+from ..models.scaleweaver.stream import ConditionStream, low_rank_targets
+from .loop import Progress, Recipe, train
+from .objectives import DROPOUT, ScaleBatch, next_scale_loss
+
+LORA_PLUS_RATIO = 1.25
+
+
+class ControlBatch(NamedTuple):
+    """Pictures, each one's condition latent, and the latent of a black picture of that size."""
+
+    pictures: ScaleBatch
+    conditions: Tensor
+    black: Tensor
+
+
+class AdapterObjective(nn.Module):
+    """The backbone's own loss, with Reference Attention and condition dropout."""
+
+    def __init__(self, backbone: Infinity, config: AdapterConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = backbone.requires_grad_(False)
+        self.stream = ConditionStream(backbone, config.blocks, config.text_rows)
+        targets = "|".join(low_rank_targets(config.blocks))
+        lora = LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)  # type: ignore[arg-type]
+        inject_adapter_in_model(lora, self.stream)
+        self.zero = zero_projections(config)
+        for parameter in self.zero.parameters():
+            nn.init.zeros_(parameter)
+        for parameter in self.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+
+    def steering(self, conditions: Tensor, quantiser: Quantiser) -> ReferenceAttention:
+        """Return the Reference Attention for a batch of condition latents."""
+        memories = self.stream(self.backbone, conditions, quantiser)
+        reference = Reference(self.zero, [(len(conditions), memories)])
+        return ReferenceAttention(self.backbone.attention, [reference])
+
+    def forward(self, batch: ControlBatch) -> Tensor:
+        dropped = torch.rand(len(batch.conditions), 1, 1, 1, device=batch.black.device) < DROPOUT
+        conditions = torch.where(dropped, batch.black, batch.conditions)
+        steering = self.steering(conditions, batch.pictures.quantiser)
+        return next_scale_loss(self.backbone, batch.pictures, steering)
+
+    def save(self, path: Path, dtype: torch.dtype = torch.bfloat16) -> None:
+        """Write the adapter's file."""
+        tensors = get_peft_model_state_dict(self.stream, save_embedding_layers=False)
+        tensors |= self.zero.state_dict(prefix="zero.")
+        save_adapter(path, self.config, {key: tensor.to(dtype) for key, tensor in tensors.items()})
+
+
+def lora_plus(objective: AdapterObjective, recipe: Recipe) -> torch.optim.Optimizer:
+    """Return the paper's optimiser: AdamW, with a higher rate for LoRA's second matrices."""
+    return create_loraplus_optimizer(
+        objective,  # type: ignore[arg-type]
+        torch.optim.AdamW,
+        lr=recipe.learning_rate,
+        loraplus_lr_ratio=LORA_PLUS_RATIO,
+        betas=recipe.betas,
+    )
+
+
+def train_adapter(
+    objective: AdapterObjective,
+    batch_at: Callable[[int], ControlBatch],
+    recipe: Recipe,
+    state_file: Path,
+    report: Callable[[Progress], None] = lambda _: None,
+) -> None:
+    """Train with the paper's optimiser."""
+    train(objective, lora_plus(objective, recipe), batch_at, recipe, state_file, report)
