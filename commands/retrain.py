@@ -27,13 +27,13 @@ def add_commands(commands: Any) -> None:
         add("--states", type=Path, default=Path("runs/demo"), help="the training states' folder")
 
 
-def _new_flux(comfyui: Path | None, *arguments: Any) -> Any:
+def _new_flux(comfyui: Path | None, shape: Any, tensors: Any) -> Any:
     if comfyui is None:
         raise ValueError("The FLUX parts need ComfyUI's FLUX class: add --comfyui PATH.")
     use_comfyui(comfyui)
     from ..nodes.flux import training_flux
 
-    return training_flux(*arguments, attention=plain_attention)
+    return training_flux(shape, tensors, plain_attention)
 
 
 def _run(parts: dict[str, Any], chosen: list[str]) -> None:

@@ -10,7 +10,7 @@ def log_odds(logits: Tensor) -> Tensor:
 
 
 def bit_probability(logits: Tensor, top_p: float) -> Tensor:
-    """Return each bit's probability of being 1, after top-p on that bit alone; 0 turns top-p off."""
+    """Return each bit's probability of being 1, after top-p on that bit alone; 0 is no top-p."""
     probability = log_odds(logits).sigmoid()
     if top_p <= 0:
         return probability

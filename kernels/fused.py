@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
@@ -87,8 +88,15 @@ def _signature(args: Sequence[Any]) -> Hashable:
     return first.device, channels, lone, *(getattr(arg, "dtype", arg) for arg in args)
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    """Return a copy with the same kind of gaps, so that a kernel's strides are checked too."""
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor.clone()
+    return F.pad(tensor, (0, 0, 0, 1))[..., :-1, :]
+
+
 def _outcome(form: Callable[..., Any], args: Sequence[Any]) -> list[Tensor]:
-    copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+    copies = [_copy(arg) if isinstance(arg, Tensor) else arg for arg in args]
     result = form(*copies)
     results = result if isinstance(result, tuple) else (result,)
     return [value for value in (*results, *copies) if isinstance(value, Tensor)]

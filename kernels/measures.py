@@ -14,7 +14,7 @@ def _near(edges: Tensor, tolerance: int) -> Tensor:
 
 
 def edge_f1(found: Tensor, wanted: Tensor, tolerance: int = 1) -> Tensor:
-    """Return each picture's F1. An edge pixel counts if the other map has one within `tolerance`."""
+    """Return each picture's F1. An edge counts if the other map has one within `tolerance`."""
 
     def matched(edges: Tensor, others: Tensor) -> Tensor:
         count = edges.sum((1, 2, 3))

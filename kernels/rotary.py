@@ -7,7 +7,7 @@ from .fused import Fused
 
 
 def rotary_table(positions: Tensor, pairs: tuple[int, ...]) -> Tensor:
-    """Return (tokens, Σ pairs, 2) cosines and sines; axis i of `positions` turns `pairs[i]` pairs."""
+    """Return (tokens, Σ pairs, 2) cosines and sines; position axis i turns `pairs[i]` pairs."""
     angles = torch.cat(
         [
             positions[:, axis, None].float() * 10000 ** -(torch.arange(count) / count)

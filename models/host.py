@@ -42,7 +42,7 @@ STANDALONE = Host()
 
 
 class Runtime:
-    """Where models run, and who watches. This one moves whole models to a device and leaves them."""
+    """Where models run, and who watches. This one moves whole models to a device, for good."""
 
     previews = False
 

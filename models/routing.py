@@ -52,7 +52,7 @@ class Router:
         return [selection.pixel_information(hint) for hint in self.hints]
 
     def reach(self, grid: Grid, active: Sequence[bool]) -> Tensor:
-        """Return each condition's mask; it is zero for one that is blank, weightless or inactive."""
+        """Return each condition's mask; zero for one that is blank, weightless or inactive."""
         masks = [
             torch.ones(1, *grid) if mask is None else F.adaptive_avg_pool2d(mask, grid)[:, 0]
             for mask in self.masks

@@ -1,4 +1,4 @@
-"""Nodes for trying the pack with no download: the demo FLUX as stock types, and scenes to follow."""
+"""Nodes that need no download: the demo FLUX as stock types, and scenes to follow."""
 
 import copy
 from typing import Any

@@ -14,7 +14,7 @@ PIXELS_PER_TOKEN = 16
 
 
 class PonderTextEncode(io.ComfyNode):
-    """Encodes a prompt to exactly 512 T5 tokens, at the guidance that PixelPonder was trained with."""
+    """Encodes a prompt to exactly 512 T5 tokens, at PixelPonder's trained guidance."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:

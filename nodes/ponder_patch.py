@@ -23,7 +23,7 @@ Observer = Callable[[float, Tensor | None], None]
 
 
 class PonderPatch:
-    """Wraps each call of the diffusion model: computes the residuals, and has the blocks add them."""
+    """Wraps each call of the diffusion model: computes the residuals for its blocks to add."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ def _check_model(flux: Any, net: ControlNet) -> None:
 
 
 def set_shift(model: Any, shift: float) -> None:
-    """Set a MODEL's shift μ, unless a node has set its schedule or, like schnell, it has no μ."""
+    """Set a MODEL's shift μ, unless a node has set it or, like schnell, it has none."""
     sampling = model.get_model_object("model_sampling")
     if isinstance(sampling, comfy.model_sampling.ModelSamplingFlux) and (
         "model_sampling" not in model.object_patches

@@ -64,7 +64,7 @@ class ComfyRuntime(Runtime):
         self.bar = comfy.utils.ProgressBar(1)
 
     def load(self, modules: Sequence[nn.Module], working_bytes: int) -> None:
-        """Have the host make room. It streams the layers that still do not fit, if they are its own."""
+        """Have the host make room. It streams those of its own layers that do not fit."""
         patchers = [patcher_of(module) for module in modules]
         whole = any(module.loads_whole for module in modules)
         management.load_models_gpu(patchers, working_bytes, force_full_load=whole)

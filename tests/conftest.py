@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from server import COMFYUI, ROOT
 
-# With the root on the path, the pack's `nodes` and `kernels` would hide ComfyUI's and Hugging Face's.
+# On the path, the pack's `nodes` and `kernels` would hide ComfyUI's and Hugging Face's.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)

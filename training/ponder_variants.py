@@ -39,7 +39,7 @@ class ReleasedRuleGuide(RandomGuide):
 
 
 class FourierGuide(Guide):
-    """Equations 18 and 19: low frequencies of the composed map fade with time, and high ones grow."""
+    """Equations 18 and 19: the composed map's low frequencies fade, and its high ones grow."""
 
     def compose(self, shares: Tensor, step: Step) -> Tensor:
         tokens = super().compose(shares, step)

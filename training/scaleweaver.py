@@ -37,7 +37,7 @@ class AdapterObjective(nn.Module):
         self.backbone = backbone.requires_grad_(False)
         self.stream = ConditionStream(backbone, config.blocks, config.text_rows)
         targets = "|".join(low_rank_targets(config.blocks))
-        lora = LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)  # type: ignore[arg-type]
+        lora = LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets)
         inject_adapter_in_model(lora, self.stream)
         self.zero = zero_projections(config)
         for parameter in self.zero.parameters():
@@ -68,7 +68,7 @@ class AdapterObjective(nn.Module):
 def lora_plus(objective: AdapterObjective, recipe: Recipe) -> torch.optim.Optimizer:
     """Return the paper's optimiser: AdamW, with a higher rate for LoRA's second matrices."""
     return create_loraplus_optimizer(
-        objective,  # type: ignore[arg-type]
+        objective,
         torch.optim.AdamW,
         lr=recipe.learning_rate,
         loraplus_lr_ratio=LORA_PLUS_RATIO,

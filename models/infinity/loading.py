@@ -139,7 +139,7 @@ def load_vae(checkpoint: Checkpoint, precision: Precision = FULL, host: Host = S
     vae = load_module(
         lambda layers: VAE(config, dtype, layers), checkpoint, file_key, lambda _: dtype, host
     )
-    return vae.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return vae.to(memory_format=torch.channels_last)
 
 
 def token_patch(transformer: Infinity, vae: VAE, names: tuple[str, str]) -> int:

@@ -21,7 +21,7 @@ TEXT_ENCODER = Download("google/flan-t5-xl", "flan-t5-xl", ("*.json", "*.model",
 
 
 class Release(NamedTuple):
-    """A transformer, its trained pixel budget, and a VAE that fits its shapes but not its weights."""
+    """A transformer, its trained budget, and a VAE that fits its shapes but not its weights."""
 
     download: Download
     budget: str

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -85,7 +85,7 @@ class Infinity(nn.Module):
         self.pool_out = host.linear(width, width)
         self.modulation = host.linear(width, 6 * width)
         self.embed = host.linear(config.bits, width)
-        self.blocks = nn.ModuleList(
+        self.blocks: Any = nn.ModuleList(
             Block(width, config.heads, config.hidden, host) for _ in range(config.depth)
         )
         self.head_modulation = host.linear(width, 2 * width)

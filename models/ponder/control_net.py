@@ -1,4 +1,4 @@
-"""PixelPonder's control net: hint encoders, and a short FLUX whose states are added to the real one."""
+"""PixelPonder's control net: hint encoders, and a short FLUX whose states steer the real one."""
 
 import math
 from dataclasses import dataclass, field

@@ -41,7 +41,7 @@ _NAMES = (
 
 
 def control_net_key(key: str) -> str:
-    """Return the file's name for one of the control net's keys. Those shared with FLUX are FLUX's."""
+    """Return the file's name for one of the control net's keys. They follow FLUX's names."""
     for pattern, name in _NAMES:
         key = re.sub(pattern, name, key)
     return key

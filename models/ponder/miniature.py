@@ -12,7 +12,7 @@ LATENT_GAIN = 2.0
 
 
 def flux_prompts(text: TextEncoder, prompts: list[str]) -> tuple[Tensor, Tensor]:
-    """Return the context, padded with zeros to a fixed length, and its mean as the pooled vector."""
+    """Return the context, zero-padded to a fixed length, and its mean as the pooled vector."""
     features = text(prompts, TEXT_TOKENS)
     context = torch.stack([F.pad(x, (0, 0, 0, TEXT_TOKENS - len(x))) for x in features])
     return context, torch.stack([x.mean(0) for x in features])

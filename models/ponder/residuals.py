@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Residuals(NamedTuple):
-    """Additions to FLUX's image tokens after its double blocks, and to all after its single ones."""
+    """Additions to FLUX's image tokens after double blocks, and to all tokens after single ones."""
 
     double: list[Tensor]
     single: list[Tensor]

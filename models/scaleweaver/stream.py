@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,7 +12,7 @@ from ..infinity.window import KeyValues
 
 
 def low_rank_targets(blocks: int) -> list[str]:
-    """Name the stream's layers that have a low-rank term. Its last block ends at keys and values."""
+    """Name the stream's layers that have a low-rank term. The last block ends at its keys."""
     layers = ("qkv", "out", "expand", "contract")
     whole = [f"blocks.{block}.{layer}" for block in range(blocks - 1) for layer in layers]
     return ["embed", *whole, f"blocks.{blocks - 1}.qkv"]
@@ -43,7 +44,7 @@ class ConditionStream(nn.Module):
         super().__init__()
         self.text_rows = text_rows
         self.embed = backbone.embed
-        self.blocks = nn.ModuleList(_twin(block) for block in list(backbone.blocks)[:blocks])
+        self.blocks: Any = nn.ModuleList(_twin(block) for block in backbone.blocks[:blocks])
 
     def add_terms(self, terms: Mapping[str, nn.Module]) -> None:
         """Put each term beside the layer of its name."""

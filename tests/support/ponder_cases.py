@@ -88,7 +88,7 @@ class PonderCase:
         return rearrange(tokens, "b (h w) (c y x) -> b c (h y) (w x)", h=height, y=2, x=2)
 
     def guide_class(self):
-        """With several conditions, replay what the released selector chose: it is rounding error."""
+        """Replay what the released selector chose, if it ran: its choice is rounding error."""
         if "input.choice" not in self.expected:
             return Guide
         choices = torch.nn.functional.one_hot(

@@ -46,7 +46,7 @@ def new_text_encoder() -> TextEncoder:
         tokenizer_object=core, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
     )
     sizes = {"d_model": CONFIG.text_width, "d_kv": 16, "d_ff": 128, "num_heads": 4}
-    config = T5Config(vocab_size=len(words), num_layers=2, dropout_rate=0.0, **sizes)  # type: ignore[arg-type]
+    config = T5Config(vocab_size=len(words), num_layers=2, dropout_rate=0.0, **sizes)
     return TextEncoder(tokenizer, T5EncoderModel(config))
 
 

@@ -1,4 +1,4 @@
-"""The stage that trains a miniature Depth Anything, so that demo pictures' depth can be measured."""
+"""The stage that trains a miniature Depth Anything, to measure the demo pictures' depth."""
 
 import torch
 import torch.nn.functional as F
@@ -52,9 +52,9 @@ class DepthObjective(nn.Module):
 def train_depth(space: Workspace) -> None:
     """Train the depth estimator."""
     torch.manual_seed(0)
-    config = DepthAnythingConfig(backbone_config=Dinov2Config(**BACKBONE), **HEAD)  # type: ignore[arg-type]
+    config = DepthAnythingConfig(backbone_config=Dinov2Config(**BACKBONE), **HEAD)
     model = DepthAnythingForDepthEstimation(config)
-    nn.init.ones_(model.head.conv3.bias)  # type: ignore[arg-type]
+    nn.init.ones_(model.head.conv3.bias)
     size = {"height": 128, "width": 128}
     processor = DPTImageProcessor(size=size, keep_aspect_ratio=True, ensure_multiple_of=16)
     recipe = space.recipe(2500, 8, 2e-3)

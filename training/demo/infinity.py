@@ -21,7 +21,7 @@ from .stage import HOST, PRECISION, Workspace, half_size
 def train_vae(space: Workspace) -> None:
     """Train the VAE that both demo backbones use."""
     torch.manual_seed(0)
-    vae = VAE(tokeniser.CONFIG, PRECISION.compute).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    vae = VAE(tokeniser.CONFIG, PRECISION.compute).to(memory_format=torch.channels_last)
     vae.encoder.compile()
     vae.decoder.compile()
     recipe = space.recipe(4500, 8, 3e-3)

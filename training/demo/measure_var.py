@@ -25,7 +25,7 @@ from .pool import condition_map
 from .report import print_table, save_sheet, ssim, unseen_scenes
 from .scenes import COLOURS, Scene
 
-VAR_POLICIES = ("first", "content", "blend", "sum")
+VAR_POLICIES = ("content", "blend", "sum")
 
 
 def colour_is_right(picture: Tensor, scene: Scene) -> bool:
@@ -105,18 +105,18 @@ class VARStudy:
 
     def routing(self) -> None:
         """Two conditions that each show half of the scene; then two whole ones, with no masks."""
-        edges, rows, sheet = self.maps("canny"), [], {}
+        edges, rows = self.maps("canny"), []
         halves = (
             Condition("canny", edges * self.left),
             Condition("depth", self.maps("depth") * (1 - self.left)),
         )
         wholes = (Condition("canny", edges), Condition("depth", self.maps("depth")))
-        sheet["canny left,\ndepth right"] = halves[0].image + halves[1].image
-        cases = [(f"{halves[i].kind} alone", slice(i, i + 1), "auto") for i in range(2)]
-        for name, part, policy in cases + [(p, slice(2), p) for p in VAR_POLICIES[1:]]:
+        sheet = {"canny left,\ndepth right": halves[0].image + halves[1].image}
+        cases = [(f"{halves[i].kind} alone", [i], "auto") for i in range(2)]
+        for name, part, policy in cases + [(p, [0, 1], p) for p in VAR_POLICIES]:
             row: list[object] = [name]
             for pair in (halves, wholes):
-                drawn = self.draw(ConditionSet(pair[part], policy=policy))
+                drawn = self.draw(ConditionSet(tuple(pair[i] for i in part), policy=policy))
                 row += [
                     fidelity("canny", drawn, edges).scores.mean().item(),
                     ssim(drawn, self.truth),
@@ -150,10 +150,10 @@ class VARStudy:
         save_sheet(self.sheets / "conflict.jpg", sheet)
 
     def editing(self) -> None:
-        """Likeness to the source by the number of forced scales, and a prompt edit of its colour."""
+        """Likeness to the source by the number of forced scales, and edits of its colour."""
         scales = len(self.model.backbone.quantiser((1, 1)).schedule)
         drawn = [self.draw(source=Source(self.truth, 1 - k / scales)) for k in range(scales + 1)]
-        rows = [
+        rows: list[list[object]] = [
             [k, measures.squared_error(x, self.truth).mean().item(), ssim(x, self.truth)]
             for k, x in enumerate(drawn)
         ]

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from ponderweaver.kernels import fused
+
+
+def double(x, out):
+    out.copy_(x + 1)
+    return 2 * x
+
+
+def wrong_result(x, out):
+    return double(x, out) + 1
+
+
+def wrong_write(x, out):
+    return 2 * x
+
+
+def not_a_number(x, out):
+    return double(x, out) * torch.nan
+
+
+def broken(x, out):
+    raise RuntimeError("no compiler")
+
+
+def counted(kernel, monkeypatch):
+    monkeypatch.setattr(fused, "can_fuse", lambda _: True)
+    function, calls = fused.Fused(double), []
+    function.kernel = lambda *arguments: calls.append(1) or kernel(*arguments)
+    return function, calls
+
+
+def test_a_right_kernel_is_checked_once_and_then_used(monkeypatch):
+    function, calls = counted(double, monkeypatch)
+    for _ in range(3):
+        function(torch.randn(2, 3, 4), torch.zeros(2, 3, 4))
+    assert len(calls) == 1 + 3
+
+
+@pytest.mark.parametrize("kernel", [wrong_result, wrong_write, not_a_number, broken])
+def test_a_faulty_kernel_never_touches_the_result(kernel, monkeypatch, caplog):
+    function, calls = counted(kernel, monkeypatch)
+    for _ in range(2):
+        x, out = torch.randn(2, 3, 4), torch.zeros(2, 3, 4)
+        assert torch.equal(function(x, out), 2 * x)
+        assert torch.equal(out, x + 1)
+    assert len(calls) == 1
+    assert "not using the double kernel" in caplog.text

@@ -1,0 +1,106 @@
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ponderweaver.models.checkpoints import Checkpoint, ModelFileError, read_checkpoint
+from ponderweaver.models.infinity.loading import load_transformer, load_vae
+from ponderweaver.models.precision import Precision
+from weights import key_list, meta_checkpoint, model_keys, synthetic_checkpoint
+
+CONSTANTS = ("zero_k_bias", "lfq.mask")
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    return synthetic_checkpoint(model_keys("tiny_head96")).tensors
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("infinity_2b", 2_204_564_032),
+        ("infinity_8b", 8_375_791_824),
+        ("infinity_layer12", 125_185_696),
+        ("vae_d32", 110_118_051),
+        ("vae_d14_patchify", 81_624_209),
+    ],
+)
+def test_released_key_lists_load_whole(name, parameters):
+    load = load_vae if name.startswith("vae") else load_transformer
+    model = load(meta_checkpoint(key_list(f"keys_{name}")))
+    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "load"), [("tiny_head96", load_transformer), ("tiny_vae_d14", load_vae)]
+)
+def test_every_missing_tensor_is_named(name, load):
+    keys = {key: shape for key, shape in model_keys(name).items() if not key.endswith(CONSTANTS)}
+    for missing in list(keys)[::3]:
+        with pytest.raises(ModelFileError, match=re.escape(missing)):
+            load(meta_checkpoint({key: shape for key, shape in keys.items() if key != missing}))
+
+
+def test_a_misshapen_tensor_is_named():
+    key = "block_chunks.1.module.0.ffn.fc2.weight"
+    with pytest.raises(ModelFileError, match=re.escape(f"{key} has shape (3, 4)")):
+        load_transformer(meta_checkpoint(model_keys("tiny_head96") | {key: [3, 4]}))
+
+
+def sharded(folder, tensors, index, suffix, save):
+    shard_of = {key: f"part-{i % 2}{suffix}" for i, key in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        save({key: x for key, x in tensors.items() if shard_of[key] == shard}, folder / shard)
+    (folder / index).write_text(json.dumps({"weight_map": shard_of}))
+    return folder
+
+
+def saved(path, state, save=torch.save):
+    save(state, path)
+    return path
+
+
+FORMS = {
+    "slim": lambda at, x: saved(at / "m.pth", x | {"lvl_1L": torch.zeros(3)}),
+    "training": lambda at, x: saved(at / "m.pth", {"trainer": {"gpt_fsdp": x}, "args": {"a": 1}}),
+    "unsharded training": lambda at, x: saved(at / "m.pth", {"trainer": {"gpt_wo_ddp": x}}),
+    "safetensors": lambda at, x: saved(at / "m.SAFETENSORS", x, save_file),
+    "one chunk": lambda at, x: saved(
+        at / "m.pth",
+        {re.sub(r"block_chunks.(\d).module.0", r"blocks.\1", k): v for k, v in x.items()},
+    ),
+    "safetensors shards": lambda at, x: sharded(
+        at, x, "model.safetensors.index.json", ".safetensors", save_file
+    ),
+    "pickle shards": lambda at, x: sharded(
+        at, x, "pytorch_model.bin.index.json", ".bin", torch.save
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_published_forms_load_alike_and_without_a_copy(form, tensors, tmp_path):
+    checkpoint = read_checkpoint(FORMS[form](tmp_path, tensors))
+    loaded = load_transformer(checkpoint).state_dict()
+    torch.testing.assert_close(loaded, load_transformer(Checkpoint("", tensors)).state_dict())
+    in_file = {tensor.data_ptr() for tensor in checkpoint.tensors.values()}
+    assert all(tensor.data_ptr() in in_file for tensor in loaded.values())
+
+
+def test_a_vae_loads_without_its_inner_wrappers(tmp_path):
+    checkpoint = synthetic_checkpoint(model_keys("tiny_vae_d14"))
+    bare = {re.sub(r"\.(conv|norm)\.(\w+)$", r".\2", k): x for k, x in checkpoint.tensors.items()}
+    loaded = load_vae(read_checkpoint(saved(tmp_path / "vae.pth", {"vae": bare, "ema": None})))
+    torch.testing.assert_close(loaded.state_dict(), load_vae(checkpoint).state_dict())
+
+
+def test_fp8_nearly_halves_the_2b():
+    def size(name):
+        precision = Precision.named(name, torch.bfloat16)
+        model = load_transformer(meta_checkpoint(key_list("keys_infinity_2b")), precision)
+        return sum(parameter.nbytes for parameter in model.parameters())
+
+    assert size("fp8") < 0.53 * size("bf16") < 2.4e9

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from ponderweaver.models.checkpoints import ModelFileError, write_checkpoint
+from ponderweaver.models.infinity.releases import Companions
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A folder with the names, but not the weights, of the releases."""
+    home = tmp_path / "infinity"
+    (tmp_path / "text_encoders/flan-t5-xl").mkdir(parents=True)
+    (tmp_path / "text_encoders/flan-t5-xl/config.json").touch()
+    shards = home / "infinity_8b_512x512_weights"
+    write_checkpoint(shards / "0.safetensors", {"word_embed.weight": torch.zeros(4, 56)}, {})
+    (shards / "model.safetensors.index.json").write_text('{"weight_map": {"a": "0.safetensors"}}')
+    for name in ("infinity_2b_reg.pth", "mine.pth"):
+        torch.save({"word_embed.weight": torch.zeros(4, 32)}, home / name)
+    for name in ("d32", "d32_reg", "d56_f8_14_patchify"):
+        (home / f"infinity_vae_{name}.pth").touch()
+    return home
+
+
+@pytest.mark.parametrize(
+    ("name", "vae", "budget"),
+    [
+        ("infinity_2b_reg.pth", "infinity_vae_d32_reg.pth", "1M"),
+        ("infinity_8b_512x512_weights", "infinity_vae_d56_f8_14_patchify.pth", "0.25M"),
+    ],
+)
+def test_a_release_gets_its_own_companions(folder, name, vae, budget):
+    files = Companions.around(folder).files(folder / name, None, None)
+    assert (files.vae.name, files.text_encoder.name, files.budget) == (vae, "flan-t5-xl", budget)
+
+
+def test_the_2b_refuses_the_vae_of_the_same_shapes(folder):
+    with pytest.raises(ModelFileError, match="infinity_vae_d32.pth.*infinity_vae_d32reg.pth"):
+        Companions.around(folder).files(
+            folder / "infinity_2b_reg.pth", folder / "infinity_vae_d32.pth", None
+        )
+
+
+def test_an_unknown_budget_is_asked_for(folder):
+    with pytest.raises(ModelFileError, match="mine.pth tells the pixel budget"):
+        Companions.around(folder).files(folder / "mine.pth", None, None)
+    assert (
+        Companions.around(folder).files(folder / "mine.pth", None, None, "0.06M").budget == "0.06M"
+    )
+
+
+def test_a_missing_companion_is_not_downloaded_unasked(folder):
+    (folder / "infinity_vae_d32_reg.pth").unlink()
+    with pytest.raises(ModelFileError, match="infinity_vae_d32reg.pth is missing"):
+        Companions.around(folder).files(folder / "infinity_2b_reg.pth", None, None)
+
+
+def test_metadata_cannot_name_a_file_outside_the_folder(folder):
+    (folder.parent / "secret.pth").touch()
+    settings = {"budget": "1M", "vae": "../secret.pth"}
+    write_checkpoint(folder / "m.safetensors", {"word_embed.weight": torch.zeros(4, 32)}, settings)
+    assert (
+        Companions.around(folder).files(folder / "m.safetensors", None, None).vae.parent == folder
+    )

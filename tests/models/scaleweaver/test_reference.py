@@ -1,0 +1,125 @@
+import pytest
+import torch
+
+from ponderweaver.models.checkpoints import ModelFileError, read_checkpoint
+from ponderweaver.models.infinity.guidance import guidance_branches
+from ponderweaver.models.infinity.quantiser import Quantiser
+from ponderweaver.models.infinity.sampling import ScalePredictor
+from ponderweaver.models.infinity.schedule import Schedule
+from ponderweaver.models.scaleweaver.adapter import load_adapter
+from ponderweaver.models.scaleweaver.reference import Reference, ReferenceAttention
+from ponderweaver.training.objectives import teacher_forced_logits
+from tiny import new_objective, saved_and_loaded, tiny_transformer
+
+CPU = torch.device("cpu")
+QUANTISER = Quantiser(Schedule.nearest(0.75, "0.02M"), 1)
+SCALES = len(QUANTISER.schedule)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def given():
+    """A picture's latent, its condition's, a black one's, and a prompt."""
+    return *torch.randn(3, 1, 32, *QUANTISER.grid()), torch.randn(6, 512)
+
+
+def cached_logits(transformer, latent, branches, steering=None):
+    predictor = ScalePredictor(transformer, QUANTISER, branches, CPU, steering)
+    earlier = [None, *(scale.accumulated for scale in QUANTISER.quantise(latent))]
+    return torch.cat([predictor.logits(scale, earlier[scale]) for scale in range(SCALES)], dim=1)
+
+
+def steering(adapter, transformer, latents, gates=None):
+    memories = [(1, adapter.stream(transformer)(transformer, x, QUANTISER)) for x in latents]
+    return ReferenceAttention(transformer.attention, [Reference(adapter.zero, memories, gates)])
+
+
+def text_only(text):
+    return guidance_branches(text, text, [1] * SCALES, [1] * SCALES)
+
+
+@pytest.mark.parametrize(
+    ("trained", "gate", "same"), [(False, 1, True), (True, 0, True), (True, 1, False)]
+)
+def test_a_new_adapter_or_strength_zero_changes_no_logit(trained, gate, same, given, tmp_path):
+    latent, condition, _, text = given
+    transformer = tiny_transformer()
+    plain = cached_logits(transformer, latent, text_only(text))
+    adapter = saved_and_loaded(new_objective(transformer, trained), tmp_path)
+    gates = [torch.full((size, 1), gate) for size in QUANTISER.schedule.sizes]
+    reference = steering(adapter, transformer, [condition], gates)
+    assert (
+        torch.equal(cached_logits(transformer, latent, text_only(text), reference), plain) == same
+    )
+
+
+def test_cached_guided_logits_equal_equation_3_over_training_passes(given, tmp_path):
+    latent, condition, black, text = given
+    transformer, negative = tiny_transformer(), torch.randn(4, 512)
+    objective = new_objective(transformer)
+    inputs, _ = QUANTISER.teacher_forcing(latent)
+    both, image, base = (
+        teacher_forced_logits(
+            transformer, inputs, [prompt], QUANTISER.schedule, objective.steering(hint, QUANTISER)
+        )
+        for prompt, hint in ((text, condition), (negative, condition), (negative, black))
+    )
+    # The image-only branch stops after scale 1, and the base branch after scale 3.
+    text_guidance, image_guidance = [4.0, 3.0, 2.0, 1.5, 1.0], [1.5, 1.0, 2.0, 1.5, 1.0]
+    branches = guidance_branches(text, negative, text_guidance, image_guidance)
+    assert [branch.scales for branch in branches] == [5, 4, 2]
+    sizes = torch.tensor(QUANTISER.schedule.sizes)
+    gamma, gamma_img = (
+        torch.tensor(x).repeat_interleave(sizes)[:, None] for x in (text_guidance, image_guidance)
+    )
+    hints = [condition if branch.conditioned else black for branch in branches]
+    reference = steering(saved_and_loaded(objective, tmp_path), transformer, hints)
+    torch.testing.assert_close(
+        cached_logits(transformer, latent, branches, reference),
+        base + gamma_img * (image - base) + gamma * (both - image),
+        atol=2e-4,
+        rtol=0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("gamma", "gamma_img", "count"), [(1, 1, 1), (3, 1, 2), (2, 2, 2), (3, 1.5, 3)]
+)
+def test_a_branch_without_weight_is_not_run(gamma, gamma_img, count):
+    text = torch.zeros(1, 1)
+    assert len(guidance_branches(text, text, [gamma] * 3, [gamma_img] * 3)) == count
+
+
+def test_a_scale_reads_the_conditions_own_scale_and_no_later_one(given, tmp_path):
+    latent, condition, _, text = given
+    transformer = tiny_transformer()
+    adapter = saved_and_loaded(new_objective(transformer), tmp_path)
+    reference = steering(adapter, transformer, [condition])
+    before = cached_logits(transformer, latent, text_only(text), reference)
+    start, end = QUANTISER.schedule.starts[3:5]
+    for memory in reference.references[0].memories[0][1]:
+        memory.values[:, :, start:end] += 1
+    changed = (cached_logits(transformer, latent, text_only(text), reference) != before).any(-1)[0]
+    assert not changed[:start].any() and changed[start:end].all()
+
+
+def test_the_backbone_keeps_its_own_layers(tmp_path):
+    transformer = tiny_transformer()
+    layers = dict(transformer.named_modules())
+    saved_and_loaded(new_objective(transformer), tmp_path).stream(transformer)
+    assert dict(transformer.named_modules()) == layers
+
+
+def test_a_file_for_another_backbone_or_release_is_refused(tmp_path):
+    new_objective(tiny_transformer()).save(tmp_path / "mine.safetensors")
+    checkpoint = read_checkpoint(tmp_path / "mine.safetensors")
+    with pytest.raises(ModelFileError, match="mine.safetensors was trained for another backbone"):
+        load_adapter(checkpoint, tiny_transformer("tiny_8b"))
+    checkpoint.settings["version"] += 1
+    with pytest.raises(ModelFileError, match="Update PonderWeaver"):
+        load_adapter(checkpoint, tiny_transformer())

@@ -1,0 +1,55 @@
+"""Arguments for each fused kernel. Run as a module, it checks them in Triton's interpreter."""
+
+import json
+
+import torch
+
+from ponderweaver.kernels.norms import group_norm_silu, residual_norm
+from ponderweaver.kernels.rotary import attention_inputs, rotary_table
+
+# Rows, tokens, heads, head size.
+ODD_SHAPES = ((1, 1, 1, 32), (2, 5, 3, 96), (3, 7, 5, 104), (2, 3, 28, 128))
+# Batch, channels, height, width, groups.
+ODD_PICTURES = ((1, 32, 1, 2, 32), (2, 96, 13, 9, 32), (1, 16, 37, 41, 2), (1, 512, 7, 5, 32))
+
+
+def kernel_cases(dtype, device, shapes=ODD_SHAPES, pictures=ODD_PICTURES):
+    """Yield a name, a fused function and its arguments, laid out as the models pass them."""
+
+    def random(*shape, dtype=torch.float32):
+        return torch.randn(shape, device=device).to(dtype)
+
+    for rows, tokens, heads, size in shapes:
+        width = heads * size
+        stream, update = 3 + random(rows, tokens, width), random(rows, tokens, width, dtype=dtype)
+        gate, scale, shift = random(rows, 3, 1, width).unbind(1)
+        for name, arguments in {
+            "gated": (stream, update, gate, scale, shift, dtype),
+            "ungated": (stream, update, None, scale[:1], shift[:1], dtype),
+            "no update": (stream, None, None, scale, shift, dtype),
+        }.items():
+            yield f"residual_norm {name} {tuple(stream.shape)}", residual_norm, arguments
+        table = rotary_table(torch.randint(111, (tokens, 2)), (size // 4,) * 2).to(device)
+        keys, values = random(2, rows, heads, tokens + 6, size, dtype=dtype)[:, :, :, 4:-2]
+        qkv, gain = random(rows, tokens, 3 * width, dtype=dtype), 50 + random(1, heads, 1, 1)
+        arguments = (qkv, random(2, heads, 1, size), gain, table, keys, values)
+        yield f"attention_inputs {tuple(keys.shape)}", attention_inputs, arguments
+    for *shape, groups in pictures:
+        x = (5 + random(*shape)).to(dtype, memory_format=torch.channels_last)
+        weight, bias = random(2, shape[1], dtype=dtype)
+        yield f"group_norm_silu {tuple(shape)}", group_norm_silu, (x, weight, bias, groups)
+
+
+def errors(device, dtypes):
+    """Return each case's error, in tolerances."""
+    found = {}
+    with torch.no_grad():
+        for dtype in dtypes:
+            for name, fused, arguments in kernel_cases(dtype, device):
+                found[f"{name} {dtype}"] = fused.error(arguments)
+    return found
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    print(json.dumps(errors("cpu", (torch.float32, torch.float16, torch.bfloat16))))

@@ -1,0 +1,45 @@
+"""Imports point one way, are relative within the pack, and reach ComfyUI only from nodes/."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from server import COMFYUI, ROOT
+
+LEVELS = {"kernels": 0, "models": 1, "training": 2, "nodes": 3, "commands": 4}
+
+
+def imports(path):
+    """Yield whether each import is relative, and its first name from the root or from outside."""
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from ((False, alias.name.split(".")[0]) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield bool(node.level), (*base, *(node.module or node.names[0].name).split("."))[0]
+
+
+@pytest.mark.parametrize("folder", LEVELS)
+def test_imports_point_one_way(folder):
+    host = {path.stem for path in COMFYUI.iterdir()}
+    assert {"comfy", "folder_paths"} <= host
+    for path in (ROOT / folder).rglob("*.py"):
+        for relative, name in imports(path):
+            if relative:
+                assert LEVELS[name] <= LEVELS[folder], (path, name)
+            else:
+                assert name != "ponderweaver", path
+                assert folder == "nodes" or name not in host, (path, name)
+
+
+def test_the_command_line_runs_without_comfyui_triton_or_opencv(tmp_path):
+    code = (
+        "import sys; sys.modules.update(comfy=None, triton=None, cv2=None);"
+        "from ponderweaver.__main__ import main; main()"
+    )
+    arguments = ["generate", "--model", "demo", "--prompt", "a red ball", "--out", "ball.png"]
+    subprocess.run([sys.executable, "-P", "-c", code, *arguments], cwd=tmp_path, check=True)
+    assert (tmp_path / "ball.png").exists()
