@@ -18,9 +18,10 @@ from ..models.infinity.backbone import Backbone
 from ..models.infinity.releases import AUTO, Companions
 from ..models.infinity.schedule import BUDGETS
 from ..models.infinity.source import Source
+from ..models.infinity.speed import SPEEDS
 from ..models.library import Shelf
 from ..models.precision import PRECISIONS, Precision
-from ..models.request import SPEEDS, Request, parse_per_scale
+from ..models.request import Request, parse_per_scale
 from ..models.scaleweaver.adapter import FORMAT, adapter_config, load_adapter
 from ..models.scaleweaver.control import Control
 
@@ -58,7 +59,7 @@ def add_commands(commands: Any) -> None:
         flag, default = "--" + name.replace("_", "-"), getattr(Request, name)
         add(flag, default=str(default), help=f"one number, or one per scale (default {default})")
     add("--top-p", type=float, default=Request.top_p)
-    add("--speed", choices=SPEEDS, default=Request.speed)
+    add("--speed", choices=list(SPEEDS), default=Request.speed)
     add("--vae", type=Path, help="default: found beside the model")
     add("--text-encoder", type=Path, help="a T5 folder; default: found beside the model")
     add("--download", action="store_true", help="fetch a released VAE or text encoder if missing")

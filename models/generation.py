@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from ..kernels.pictures import Frame, Size
 from .conditions import ConditionSet, picture_count
 from .host import Runtime
 from .infinity.backbone import Backbone, rough_picture
+from .infinity.cache import working_bytes
 from .infinity.editing import NO_EDIT, Edit, agreement
 from .infinity.guidance import guidance_branches, per_scale
-from .infinity.sampling import ScalePredictor, sample, working_bytes
+from .infinity.sampling import ScalePredictor, sample
 from .infinity.source import Source, composite, latent_gate
+from .infinity.speed import SPEEDS
 from .request import SEEDS, Request, check_output
 from .routing import selection_map
 from .scaleweaver.control import Control, Pairing, pair_conditions
@@ -76,8 +79,10 @@ class _Run:
         self.quantiser = self.backbone.quantiser(size)
         self.frame = Frame(size, self.backbone.canvas(self.quantiser))
         self.scales = len(self.quantiser.schedule)
-        self.text_guidance = per_scale(request.text_guidance, self.scales, "text_guidance")
-        self.image_guidance = per_scale(request.image_guidance, self.scales, "image_guidance")
+        self.text_guidance, self.image_guidance = SPEEDS[request.speed].apply(
+            per_scale(request.text_guidance, self.scales, "text_guidance"),
+            per_scale(request.image_guidance, self.scales, "image_guidance"),
+        )
         self.temperatures = per_scale(request.temperature, self.scales, "temperature")
 
     def texts(self, prompt: str) -> tuple[Tensor, Tensor]:
@@ -106,14 +111,15 @@ class _Run:
         transformer, device = self.backbone.transformer, self.runtime.device
         if plan and not plan.controls:
             plan = None
-        image_guidance = self.image_guidance if plan else [1.0] * self.scales
+        image_guidance = self.image_guidance if plan else [1.0] * len(self.image_guidance)
         branches = guidance_branches(*texts, self.text_guidance, image_guidance)
         adapters = {control.adapter for control in plan.controls.values()} if plan else set()
         extra = plan.memory_blocks() if plan else 0
-        needed = working_bytes(transformer, self.quantiser.schedule, branches, extra)
-        self.runtime.load([transformer, *adapters], needed)
-        steering = plan.steering([b.conditioned for b in branches], device) if plan else None
-        return ScalePredictor(transformer, self.quantiser, branches, device, steering)
+        needed = partial(working_bytes, transformer, self.quantiser.schedule, branches, extra)
+        spilled = needed(spilled=False) > self.runtime.room()
+        self.runtime.load([transformer, *adapters], needed(spilled=spilled))
+        steering = plan.steering(branches, device, spilled) if plan else None
+        return ScalePredictor(transformer, self.quantiser, branches, device, steering, spilled)
 
     def edit(self, picture: _Picture, source_texts: tuple[Tensor, Tensor] | None) -> Edit:
         """Work out what the source decides."""
@@ -127,7 +133,7 @@ class _Run:
         confidence: dict[int, Tensor] = {}
         if source_texts and forced < self.scales:
             predictor = self.predictor(source_texts, picture.plan)
-            for scale in range(self.scales):
+            for scale in range(predictor.scales):
                 earlier = scales[max(scale - 1, 0)].accumulated.to(device)
                 if scale < forced:
                     predictor.advance(scale, earlier)

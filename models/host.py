@@ -1,5 +1,6 @@
 """What a host program may supply to the models, with defaults for running without one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -48,6 +49,14 @@ class Runtime:
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
+
+    def room(self) -> float:
+        """Return the most working memory that `load` can make free, in bytes."""
+        if self.device.type != "cuda":
+            return math.inf
+        free, _ = torch.cuda.mem_get_info(self.device)
+        spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return free + spare
 
     def load(self, modules: Sequence[nn.Module], working_bytes: int) -> None:
         """Make modules ready to run on the device, with this much memory free beside them."""

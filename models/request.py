@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 from .infinity.guidance import PerScale
+from .infinity.speed import SPEEDS
 
 MAX_SIDE = 8192
 MAX_BATCH = 256
 # Over a whole batch; 12 GB as float32 RGB.
 MAX_PIXELS = 1 << 30
 SEEDS = 1 << 64
-SPEEDS = ("exact",)
 
 
 @dataclass(frozen=True)

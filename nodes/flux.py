@@ -16,7 +16,7 @@ from ..models.ponder.residuals import Residuals, Step, spread
 BlockPatch = Callable[[dict[str, Any], dict[str, Any]], dict[str, Tensor]]
 
 
-def build_flux(shape: dict[str, Any], dtype: torch.dtype) -> Any:
+def build_flux(shape: dict[str, Any], dtype: torch.dtype, device: str | None = None) -> Any:
     """Return the host's FLUX model at any size, without weights. `shape` holds its FluxParams."""
     fields = {field.name for field in dataclasses.fields(comfy.ldm.flux.model.FluxParams)}
     newer: dict[str, Any] = {"txt_ids_dims": []} if "txt_ids_dims" in fields else {}
@@ -25,7 +25,7 @@ def build_flux(shape: dict[str, Any], dtype: torch.dtype) -> Any:
         {"image_model": "flux", "qkv_bias": True} | fixed | newer | shape
     )
     config.set_inference_dtype(dtype, None)
-    return config.get_model({}, "")
+    return config.get_model({}, "", device)
 
 
 def _adding(residual: Tensor, earlier: BlockPatch | None) -> BlockPatch:

@@ -94,13 +94,13 @@ def _check_model(flux: Any, net: ControlNet) -> None:
     if found != (net.config.width, net.config.context_width, 64):
         raise ValueError(
             f"This control net is for a FLUX.1 of width {net.config.width}, and does not fit this "
-            f"model of width {flux.hidden_size}. The demo control net goes with Load Demo FLUX, and "
-            "the released one with FLUX.1 dev or schnell."
+            f"model of width {flux.hidden_size}. The demo control net goes with Load Demo FLUX, "
+            "and the released one with FLUX.1 dev or schnell."
         )
 
 
 def set_shift(model: Any, shift: float) -> None:
-    """Set a MODEL's shift μ, unless a node has set it or, like schnell, it has none."""
+    """Set a MODEL's shift μ, unless a node has set it. Schnell has none."""
     sampling = model.get_model_object("model_sampling")
     if isinstance(sampling, comfy.model_sampling.ModelSamplingFlux) and (
         "model_sampling" not in model.object_patches

@@ -1,5 +1,6 @@
 """ComfyUI's layers, attention, memory management and progress bar, as the models take them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..models.host import Host, Runtime
 from ..models.precision import Precision
 
 PREVIEW_SIDE = 512
+# Left for the layers in use, when all the others are offloaded.
+STREAMING_BYTES = 1 << 30
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -62,6 +65,14 @@ class ComfyRuntime(Runtime):
     def __init__(self) -> None:
         super().__init__(management.get_torch_device())
         self.bar = comfy.utils.ProgressBar(1)
+
+    def room(self) -> float:
+        """Count what the host could free by offloading models, less its reserve and some layers."""
+        if self.device.type == "cpu":
+            return math.inf
+        loaded = (x for x in management.loaded_models() if x and x.load_device == self.device)
+        freeable = management.get_free_memory(self.device) + sum(x.loaded_size() for x in loaded)
+        return freeable - management.extra_reserved_memory() - STREAMING_BYTES
 
     def load(self, modules: Sequence[nn.Module], working_bytes: int) -> None:
         """Have the host make room. It streams those of its own layers that do not fit."""

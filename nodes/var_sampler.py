@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from ..models.conditions import ConditionSet
 from ..models.generation import NO_CONDITIONS, VARModel, generate
-from ..models.request import MAX_BATCH, MAX_SIDE, SPEEDS, Request, parse_per_scale
+from ..models.infinity.speed import SPEEDS
+from ..models.request import MAX_BATCH, MAX_SIDE, Request, parse_per_scale
 from . import sockets
 from .runtime import ComfyRuntime
 
@@ -78,7 +79,9 @@ class ScaleWeaverSampler(io.ComfyNode):
                 sockets.number("temperature", 0.5, 100, "Lower is tidier, and higher more varied."),
                 sockets.number("top_p", 0.97, 1, "A bit this likely is taken outright. 0 is off."),
                 io.Combo.Input(
-                    "speed", options=list(SPEEDS), tooltip="exact gives the model's own result."
+                    "speed",
+                    options=list(SPEEDS),
+                    tooltip="exact is the model's own result. The others lose what they name.",
                 ),
                 sockets.ConditionsType.Input(
                     "conditions",

@@ -11,6 +11,7 @@ from ..kernels.bits import log_odds
 from ..models.infinity.quantiser import Quantiser
 from ..models.infinity.schedule import Schedule
 from ..models.infinity.transformer import Infinity, Steering
+from ..models.infinity.window import Window
 
 DROPOUT = 0.1
 MAX_FLIP_PERCENT = 30
@@ -31,11 +32,11 @@ def scale_weights(schedule: Schedule) -> Tensor:
 
 
 def bitwise_loss(logits: Tensor, targets: Tensor, schedule: Schedule) -> Tensor:
-    """Return the cross-entropy per bit, reweighted by scale."""
+    """Return the cross-entropy per bit, reweighted by scale. The finest scales may be absent."""
     odds = log_odds(logits.float())
     losses = F.binary_cross_entropy_with_logits(odds, targets.float(), reduction="none")
     weights = scale_weights(schedule).repeat_interleave(torch.tensor(schedule.sizes))
-    return losses.mean(dim=(0, 2)) @ weights.to(losses)
+    return (losses.mean(dim=(0, 2)) * weights[: losses.shape[1]].to(losses)).sum()
 
 
 def flip_bits(scale: int, bits: Tensor) -> Tensor:
@@ -48,25 +49,32 @@ def teacher_forced_logits(
     transformer: Infinity,
     inputs: Tensor,
     texts: Sequence[Tensor],
-    schedule: Schedule,
+    window: Window,
     steering: Steering | None = None,
 ) -> Tensor:
-    """Return the logits of every scale from one pass."""
+    """Return the logits of a window that starts at scale 0, from one pass."""
     prompt = transformer.read(texts, inputs.device)
-    window = transformer.window(schedule, range(len(schedule)), inputs.device)
-    return transformer.logits(transformer(inputs, prompt, window, None, steering), prompt)
+    x = transformer(inputs[:, : window.tokens.stop - 1], prompt, window, None, steering)
+    return transformer.logits(x, prompt)
+
+
+def training_window(
+    transformer: Infinity, batch: ScaleBatch, scales: int = 0, recompute: bool = False
+) -> Window:
+    """Return the window over a batch's first `scales` scales, or over all for 0."""
+    schedule = batch.quantiser.schedule
+    covered = range(min(scales or len(schedule), len(schedule)))
+    return transformer.window(schedule, covered, batch.latents.device, recompute)
 
 
 def next_scale_loss(
-    transformer: Infinity, batch: ScaleBatch, steering: Steering | None = None
+    transformer: Infinity, batch: ScaleBatch, window: Window, steering: Steering | None = None
 ) -> Tensor:
     """Return the training loss, with self-correction and text dropout."""
-    schedule = batch.quantiser.schedule
     inputs, targets = batch.quantiser.teacher_forcing(batch.latents, flip_bits)
     texts = [
         transformer.unconditional(len(text)) if torch.rand(()) < DROPOUT else text
         for text in batch.texts
     ]
-    logits = teacher_forced_logits(transformer, inputs, texts, schedule, steering)
-    with torch.autocast(logits.device.type, enabled=False):
-        return bitwise_loss(logits, targets, schedule)
+    logits = teacher_forced_logits(transformer, inputs, texts, window, steering)
+    return bitwise_loss(logits, targets[:, window.tokens], batch.quantiser.schedule)

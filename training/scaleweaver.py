@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from ..models.infinity.quantiser import Quantiser
 from ..models.infinity.transformer import Infinity
+from ..models.infinity.window import Window
 from ..models.scaleweaver.adapter import AdapterConfig, save_adapter, zero_projections
 from ..models.scaleweaver.reference import Reference, ReferenceAttention
 from ..models.scaleweaver.stream import ConditionStream, low_rank_targets
 from .loop import Progress, Recipe, train
-from .objectives import DROPOUT, ScaleBatch, next_scale_loss
+from .objectives import DROPOUT, ScaleBatch, next_scale_loss, training_window
 
 LORA_PLUS_RATIO = 1.25
 
@@ -29,10 +30,16 @@ class ControlBatch(NamedTuple):
 
 
 class AdapterObjective(nn.Module):
-    """The backbone's own loss, with Reference Attention and condition dropout."""
+    """The backbone's own loss, with Reference Attention and condition dropout.
 
-    def __init__(self, backbone: Infinity, config: AdapterConfig) -> None:
+    It trains on the first `scales` scales, or on all for 0. `recompute` trades time for memory.
+    """
+
+    def __init__(
+        self, backbone: Infinity, config: AdapterConfig, scales: int = 0, recompute: bool = False
+    ) -> None:
         super().__init__()
+        self.scales, self.recompute = scales, recompute
         self.config = config
         self.backbone = backbone.requires_grad_(False)
         self.stream = ConditionStream(backbone, config.blocks, config.text_rows)
@@ -46,17 +53,20 @@ class AdapterObjective(nn.Module):
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
 
-    def steering(self, conditions: Tensor, quantiser: Quantiser) -> ReferenceAttention:
+    def steering(
+        self, conditions: Tensor, quantiser: Quantiser, window: Window
+    ) -> ReferenceAttention:
         """Return the Reference Attention for a batch of condition latents."""
-        memories = self.stream(self.backbone, conditions, quantiser)
+        memories = list(self.stream(self.backbone, quantiser.own_tokens(conditions), window))
         reference = Reference(self.zero, [(len(conditions), memories)])
         return ReferenceAttention(self.backbone.attention, [reference])
 
     def forward(self, batch: ControlBatch) -> Tensor:
         dropped = torch.rand(len(batch.conditions), 1, 1, 1, device=batch.black.device) < DROPOUT
         conditions = torch.where(dropped, batch.black, batch.conditions)
-        steering = self.steering(conditions, batch.pictures.quantiser)
-        return next_scale_loss(self.backbone, batch.pictures, steering)
+        window = training_window(self.backbone, batch.pictures, self.scales, self.recompute)
+        steering = self.steering(conditions, batch.pictures.quantiser, window)
+        return next_scale_loss(self.backbone, batch.pictures, window, steering)
 
     def save(self, path: Path, dtype: torch.dtype = torch.bfloat16) -> None:
         """Write the adapter's file."""

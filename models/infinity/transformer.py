@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from ...kernels.norms import EPSILON, residual_norm
 from ..host import STANDALONE, Host
@@ -115,9 +116,11 @@ class Infinity(nn.Module):
         blocks = [block.read(context, shared, mask) for block in self.blocks]
         return Prompt(pooled + own.start.to(pooled), modulate(self.head_modulation, (1, 0)), blocks)
 
-    def window(self, schedule: Schedule, scales: range, device: torch.device) -> Window:
+    def window(
+        self, schedule: Schedule, scales: range, device: torch.device, recompute: bool = False
+    ) -> Window:
         """Return the window over some of a schedule's scales."""
-        return Window(schedule, scales, self.config.head_size, device)
+        return Window(schedule, scales, self.config.head_size, device, recompute)
 
     def add_levels(self, x: Tensor, window: Window) -> Residual:
         """Start the residual stream: tell each embedded token its scale."""
@@ -126,7 +129,23 @@ class Infinity(nn.Module):
     def new_memory(self, rows: int, window: Window) -> KeyValues:
         """Return room for one block's keys and values, up to the window's end."""
         shape = (rows, self.config.heads, window.tokens.stop, self.config.head_size)
-        return KeyValues(*(window.rotary.new_zeros(shape, dtype=self.dtype) for _ in range(2)))
+        return KeyValues(*(window.rotary.new_empty(shape, dtype=self.dtype) for _ in range(2)))
+
+    def run_alone(
+        self,
+        block: nn.Module,
+        x: Residual,
+        prompt: BlockPrompt,
+        window: Window,
+        reading: Reading | None = None,
+    ) -> tuple[Residual, KeyValues]:
+        """Run a block on a window that starts at scale 0, and so needs no cache."""
+
+        def run(x: Residual) -> tuple[Residual, KeyValues]:
+            memory = self.new_memory(len(x.stream), window)
+            return block(x, prompt, window, memory, reading), memory
+
+        return checkpoint(run, x, use_reentrant=False) if window.recompute else run(x)
 
     def forward(
         self,
@@ -142,10 +161,13 @@ class Infinity(nn.Module):
         if tokens is not None:
             parts.append(self.embed(tokens).float().expand(rows, -1, -1))
         x = self.add_levels(torch.cat(parts, dim=1), window)
-        memories = cache or (self.new_memory(rows, window) for _ in self.blocks)
-        for index, memory in enumerate(memories):
+        for index, memory in enumerate(cache or [None] * len(self.blocks)):
+            block, text = self.blocks[index], prompt.blocks[index]
             reading = steering(index, window) if steering else None
-            x = self.blocks[index](x, prompt.blocks[index], window, memory, reading)
+            if memory is None:
+                x, _ = self.run_alone(block, x, text, window, reading)
+            else:
+                x = block(x, text, window, memory, reading)
         return x
 
     def logits(self, x: Residual, prompt: Prompt) -> Tensor:

@@ -1,6 +1,5 @@
 """The run of scales that one pass covers, and the keys and values that it can see."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,12 +19,21 @@ class KeyValues(NamedTuple):
 
 
 class Window:
-    """Consecutive scales: all of them in training, one at a time in sampling."""
+    """Consecutive scales: all of them in training, one at a time in sampling.
+
+    With `recompute`, training keeps only each block's input, and runs it again for gradients.
+    """
 
     def __init__(
-        self, schedule: Schedule, scales: range, head_size: int, device: torch.device
+        self,
+        schedule: Schedule,
+        scales: range,
+        head_size: int,
+        device: torch.device,
+        recompute: bool,
     ) -> None:
         self.scales = scales
+        self.recompute = recompute
         self.bounds = schedule.starts[scales.start : scales.stop + 1]
         self.tokens = slice(self.bounds[0], self.bounds[-1])
         cells = [torch.cartesian_prod(*map(torch.tensor, schedule.positions(s))) for s in scales]
@@ -36,28 +44,15 @@ class Window:
     def attend(self, attention: Attention, query: Tensor, memory: KeyValues) -> Tensor:
         """Let each scale's queries read that scale and the earlier ones, with no mask.
 
-        A memory of one row serves every row of the query.
+        A memory of one row serves every row of the query. It may be on another device.
         """
-        keys, values = (x.expand(len(query), -1, -1, -1) for x in memory)
+        keys, values = (
+            x[:, :, : self.tokens.stop].to(query.device).expand(len(query), -1, -1, -1)
+            for x in memory
+        )
         queries = query.split([end - start for start, end in pairwise(self.bounds)], dim=2)
         parts = [
             attention(part, keys[:, :, :end], values[:, :, :end])
             for part, end in zip(queries, self.bounds[1:], strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-
-def sampling_cache(
-    schedule: Schedule, depth: int, shape: tuple[int, int, int], like: Tensor
-) -> Iterator[KeyValues]:
-    """Yield each block's cache, for (rows, heads, size).
-
-    Nothing reads the last scale's keys once their block has run, so they get no room of their own.
-    Blocks lie end to end, last first, and each spills its last scale over the block before it.
-    """
-    rows, heads, size = shape
-    kept, total = schedule.starts[-2:]
-    keys, values = (like.new_zeros(rows, heads, (depth - 1) * kept + total, size) for _ in range(2))
-    for block in reversed(range(depth)):
-        room = slice(block * kept, block * kept + total)
-        yield KeyValues(keys[:, :, room], values[:, :, room])

@@ -1,7 +1,7 @@
 """One picture's control: which token reads which condition, and the keys and values to read."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import torch
@@ -11,6 +11,7 @@ from ...kernels.pictures import Frame, digest
 from ..conditions import ConditionSet
 from ..host import Runtime
 from ..infinity.backbone import Backbone
+from ..infinity.guidance import Branch
 from ..infinity.window import KeyValues
 from ..routing import Router
 from .adapter import Adapter
@@ -59,9 +60,13 @@ class ControlPlan:
         blocks = sum(control.adapter.config.blocks for control in self.controls.values())
         return blocks if self.black is None else 2 * blocks
 
-    def steering(self, conditioned: Sequence[bool], device: torch.device) -> ReferenceAttention:
+    def steering(
+        self, branches: Sequence[Branch], device: torch.device, spilled: bool
+    ) -> ReferenceAttention:
         """Return the Reference Attention for guidance branches that see the hints, or black."""
-        transformer = self.backbone.transformer
+        transformer, scales = self.backbone.transformer, branches[0].scales
+        conditioned = [branch.conditioned for branch in branches]
+        home = "cpu" if spilled else device
         runs = [(seen, len(list(rows))) for seen, rows in groupby(conditioned)]
         references = []
         for index, control in self.controls.items():
@@ -69,7 +74,7 @@ class ControlPlan:
             # An adapter may serve every condition, and black besides.
             control.adapter.memories.capacity = len(self.controls) + 1
             memories = {
-                seen: self._memories(control.adapter, latent, device)
+                seen: _moved(self._memories(control.adapter, latent, scales, device), home)
                 for seen, latent in latents.items()
                 if latent is not None and seen in conditioned
             }
@@ -83,17 +88,20 @@ class ControlPlan:
             references.append(Reference(control.adapter.zero, rows, gates))
         return ReferenceAttention(transformer.attention, references)
 
-    def _memories(self, adapter: Adapter, latent: Tensor, device: torch.device) -> list[KeyValues]:
+    def _memories(
+        self, adapter: Adapter, latent: Tensor, scales: int, device: torch.device
+    ) -> list[KeyValues]:
         """Run the condition stream once per hint. Between runs its result waits on the CPU."""
-        transformer = self.backbone.transformer
+        transformer, quantiser = self.backbone.transformer, self.quantiser
 
         def compute() -> list[KeyValues]:
-            stream = adapter.stream(transformer)
-            return _moved(stream(transformer, latent.to(device), self.quantiser), "cpu")
+            window = transformer.window(quantiser.schedule, range(scales), device)
+            tokens = quantiser.own_tokens(latent).to(device)
+            return _moved(adapter.stream(transformer)(transformer, tokens, window), "cpu")
 
-        key = (weakref.ref(self.backbone), self.quantiser, digest(latent))
-        return _moved(adapter.memories.get(key, compute), device)
+        key = (weakref.ref(self.backbone), quantiser, scales, digest(latent))
+        return adapter.memories.get(key, compute)
 
 
-def _moved(memories: list[KeyValues], device: torch.device | str) -> list[KeyValues]:
+def _moved(memories: Iterable[KeyValues], device: torch.device | str) -> list[KeyValues]:
     return [KeyValues(keys.to(device), values.to(device)) for keys, values in memories]

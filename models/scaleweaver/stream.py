@@ -1,14 +1,13 @@
 """The condition stream: the backbone's own layers, with low-rank terms beside them (equation 4)."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..infinity.quantiser import Quantiser
 from ..infinity.transformer import Infinity
-from ..infinity.window import KeyValues
+from ..infinity.window import KeyValues, Window
 
 
 def low_rank_targets(blocks: int) -> list[str]:
@@ -51,18 +50,17 @@ class ConditionStream(nn.Module):
         for name, term in terms.items():
             self.set_submodule(name, Beside(self.get_submodule(name), term))
 
-    def forward(self, backbone: Infinity, latent: Tensor, quantiser: Quantiser) -> list[KeyValues]:
-        """Return each block's keys and values for a condition's latent, over all scales.
+    def forward(self, backbone: Infinity, tokens: Tensor, window: Window) -> Iterator[KeyValues]:
+        """Yield each block's keys and values for a condition's `own_tokens`, from scale 0 on.
 
-        The stream never sees the prompt, and its input at a scale includes that scale's own bits.
+        The stream never sees the prompt.
         """
-        scales = range(len(quantiser.schedule))
-        window = backbone.window(quantiser.schedule, scales, latent.device)
-        prompt = backbone.read([backbone.unconditional(self.text_rows)], latent.device)
-        x = backbone.add_levels(self.embed(quantiser.own_tokens(latent)), window)
-        memories = [backbone.new_memory(len(latent), window) for _ in self.blocks]
+        prompt = backbone.read([backbone.unconditional(self.text_rows)], tokens.device)
+        x = backbone.add_levels(self.embed(tokens[:, window.tokens]), window)
         *blocks, last = self.blocks
-        for block, text, memory in zip(blocks, prompt.blocks, memories, strict=False):
-            x = block(x, text, window, memory)
-        last.remember(x, prompt.blocks[len(blocks)], window, memories[-1])
-        return memories
+        for block, text in zip(blocks, prompt.blocks, strict=False):
+            x, memory = backbone.run_alone(block, x, text, window)
+            yield memory
+        memory = backbone.new_memory(len(tokens), window)
+        last.remember(x, prompt.blocks[len(blocks)], window, memory)
+        yield memory

@@ -97,7 +97,8 @@ class InfinityCase:
         coarse = self.input("image_coarse").repeat_interleave(16, 1).repeat_interleave(16, 2)
         latent = vae.encode((0.75 * coarse + 0.25 * self.input("image_fine") + 1)[None] / 2)
         inputs, bits = self.quantiser.teacher_forcing(latent)
-        logits = teacher_forced_logits(transformer, inputs, [self.input("text")], self.schedule)
+        window = transformer.window(self.schedule, range(len(self.schedule)), self.device)
+        logits = teacher_forced_logits(transformer, inputs, [self.input("text")], window)
         flips = [(noise + 1) / 2 < self.settings["flip_rate"] for noise in self.grids("flip_noise")]
         corrected = self.quantiser.teacher_forcing(latent, lambda scale, own: own ^ flips[scale])
         *_, last = self.quantiser.quantise(latent)

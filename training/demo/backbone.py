@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast, T5Config, T5EncoderModel
 from ...models.infinity.quantiser import Quantiser
 from ...models.infinity.text import TextEncoder
 from ...models.infinity.transformer import Infinity, InfinityConfig
-from ..objectives import ScaleBatch, next_scale_loss
+from ..objectives import ScaleBatch, next_scale_loss, training_window
 from . import tokeniser
 from .scenes import BACKGROUNDS, CAPTIONS, COLOURS, SUBJECTS
 
@@ -60,4 +60,7 @@ class BackboneObjective(nn.Module):
 
     def forward(self, batch: CaptionedLatents) -> Tensor:
         texts = self.text(batch.captions, CONFIG.text_rows)
-        return next_scale_loss(self.transformer, ScaleBatch(batch.quantiser, batch.latents, texts))
+        pictures = ScaleBatch(batch.quantiser, batch.latents, texts)
+        return next_scale_loss(
+            self.transformer, pictures, training_window(self.transformer, pictures)
+        )

@@ -12,11 +12,11 @@ from .stage import Workspace
 
 ADAPTER_STEPS = {
     "canny": 4000,
-    "depth": 3000,
-    "sketch": 3000,
-    "grey": 2000,
-    "blur": 1000,
-    "palette": 1000,
+    "depth": 1800,
+    "sketch": 1800,
+    "grey": 1200,
+    "blur": 800,
+    "palette": 800,
 }
 
 Parts = dict[str, Callable[[], None]]

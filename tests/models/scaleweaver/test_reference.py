@@ -34,8 +34,13 @@ def cached_logits(transformer, latent, branches, steering=None):
     return torch.cat([predictor.logits(scale, earlier[scale]) for scale in range(SCALES)], dim=1)
 
 
+def whole(transformer):
+    return transformer.window(QUANTISER.schedule, range(SCALES), CPU)
+
+
 def steering(adapter, transformer, latents, gates=None):
-    memories = [(1, adapter.stream(transformer)(transformer, x, QUANTISER)) for x in latents]
+    stream, window = adapter.stream(transformer), whole(transformer)
+    memories = [(1, list(stream(transformer, QUANTISER.own_tokens(x), window))) for x in latents]
     return ReferenceAttention(transformer.attention, [Reference(adapter.zero, memories, gates)])
 
 
@@ -62,10 +67,10 @@ def test_cached_guided_logits_equal_equation_3_over_training_passes(given, tmp_p
     latent, condition, black, text = given
     transformer, negative = tiny_transformer(), torch.randn(4, 512)
     objective = new_objective(transformer)
-    inputs, _ = QUANTISER.teacher_forcing(latent)
+    (inputs, _), window = QUANTISER.teacher_forcing(latent), whole(transformer)
     both, image, base = (
         teacher_forced_logits(
-            transformer, inputs, [prompt], QUANTISER.schedule, objective.steering(hint, QUANTISER)
+            transformer, inputs, [prompt], window, objective.steering(hint, QUANTISER, window)
         )
         for prompt, hint in ((text, condition), (negative, condition), (negative, black))
     )

@@ -1,0 +1,90 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from ponderweaver.__main__ import main
+from ponderweaver.kernels.conditions import canny
+from ponderweaver.models import demo
+from ponderweaver.models.files import read_picture, to_pillow
+from ponderweaver.models.preprocess import fidelity
+from ponderweaver.training.demo.scenes import FIRST_UNSEEN, draw_scene
+
+SCENE = draw_scene(FIRST_UNSEEN + 2)
+EDGES = to_pillow(canny(SCENE.picture)[0])
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    EDGES.save("edges.png")
+    to_pillow(SCENE.picture[0]).save("scene.png")
+
+
+def generate(*arguments, model="demo"):
+    main(["generate", "--model", model, "--prompt", SCENE.caption, "--out", "o.png", *arguments])
+
+
+def test_a_model_by_path_finds_its_companions_and_adapter(tmp_path):
+    folder = shutil.copytree(demo.FOLDER, tmp_path / "模型 copy")
+    generate("--control", "Canny=edges.png", model=str(folder / demo.TRANSFORMER))
+    found, wanted = read_picture(tmp_path / "o.png"), read_picture(tmp_path / "edges.png")
+    assert fidelity("canny", found, wanted).scores > 0.8
+
+
+def test_a_mask_limits_the_change_and_a_batch_is_numbered(tmp_path):
+    Image.fromarray(np.indices((128, 128))[1] < 30).save("mask.png")
+    generate("--source", "scene.png", "--mask", "mask.png", "--batch", "2")
+    source, first, second = (read_picture(tmp_path / f"{x}.png") for x in ("scene", "o_0", "o_1"))
+    assert torch.equal(first[..., 70:], source[..., 70:]) and not torch.equal(first, second)
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    EDGES.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+
+
+def transparent(path):
+    white = Image.new("RGB", EDGES.size, "white")
+    white.putalpha(EDGES.convert("L"))
+    white.save(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("grey.PNG", ImageOps.grayscale(EDGES).save),
+        ("one bit.bmp", EDGES.convert("1").save),
+        ("palette.gif", EDGES.save),
+        ("16 bits.png", Image.fromarray(np.array(EDGES)[..., 0].astype(np.uint16) * 257).save),
+        ("cmyk.tif", EDGES.convert("CMYK").save),
+        ("повёрнут.png", rotated),
+        ("alpha.png", transparent),
+    ],
+)
+def test_a_picture_as_people_save_it_reads_as_the_clean_one(name, save, tmp_path):
+    save(tmp_path / name)
+    assert torch.equal(read_picture(tmp_path / name), read_picture(tmp_path / "edges.png"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--control", "canny=lost.png"], "lost.png"),
+        (["--control", "edges.png"], "KIND=FILE"),
+        (["--control", "pose=edges.png"], "Found 0 pose adapters"),
+        (["--mask", "edges.png"], "need --source"),
+        (["--source", "scene.png", "--out", "scene.png"], "would overwrite the input"),
+        (["--out", "o.txt"], "End it in .png"),
+        (["--seed", "-1"], "seed must be"),
+        (["--device", "nowhere"], "Cannot use the device"),
+    ],
+)
+def test_bad_input_ends_with_its_cause(arguments, cause, capsys, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        generate(*arguments)
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "o.png").exists()

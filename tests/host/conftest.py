@@ -1,0 +1,35 @@
+import pytest
+
+from server import running
+from workflows import Graph
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with running(tmp_path_factory.mktemp("comfyui")) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def infos(server):
+    return server.get("/object_info").json()
+
+
+@pytest.fixture
+def graph(infos):
+    return Graph(infos)
+
+
+@pytest.fixture
+def show(server, graph):
+    """Run the graph, and return the pictures of some of its outputs."""
+
+    def run(*images):
+        previews = [graph.PreviewImage(images=image) for image in images]
+        outputs = server.run(graph.prompt)
+        for preview in previews:
+            del graph.prompt[preview]
+        pictures = [server.pictures(outputs[preview]) for preview in previews]
+        return pictures if len(pictures) > 1 else pictures[0]
+
+    return run

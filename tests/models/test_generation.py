@@ -1,0 +1,207 @@
+"""Generation end to end, on the demo models."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ponderweaver.kernels import conditions, measures
+from ponderweaver.models import demo
+from ponderweaver.models.checkpoints import read_checkpoint
+from ponderweaver.models.conditions import Condition, ConditionSet
+from ponderweaver.models.generation import NO_CONDITIONS, VARModel, generate
+from ponderweaver.models.host import Runtime
+from ponderweaver.models.infinity.schedule import RATIOS
+from ponderweaver.models.infinity.source import Source
+from ponderweaver.models.infinity.speed import SPEEDS
+from ponderweaver.models.request import Request, parse_per_scale
+from ponderweaver.models.scaleweaver.adapter import load_adapter
+from ponderweaver.models.scaleweaver.control import Control
+from ponderweaver.models.scaleweaver.stream import ConditionStream
+from ponderweaver.training.demo.scenes import FIRST_UNSEEN, draw_scene
+
+SCENE, OTHER = (draw_scene(FIRST_UNSEEN + index) for index in (2, 9))
+EDGES = conditions.canny(SCENE.picture)
+LEFT = (torch.arange(128) < 64).float().expand(1, 1, 128, 128)
+
+
+@pytest.fixture(scope="module")
+def control(demo_backbone):
+    def make(kind="canny", image=EDGES, **options):
+        checkpoint = read_checkpoint(demo.FOLDER / demo.adapter_file(kind))
+        return Control(load_adapter(checkpoint, demo_backbone.transformer), image, **options)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def draw(demo_backbone):
+    def run(
+        *controls, source=None, given=NO_CONDITIONS, runtime=None, prompt=SCENE.caption, **options
+    ):
+        model = VARModel(demo_backbone, controls, source)
+        return generate(model, Request(prompt, **options), runtime or Runtime(), given).pictures
+
+    return run
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(list(SPEEDS)))
+def test_any_size_comes_out_as_asked_at_any_speed(draw, control, width, height, speed):
+    picture = draw(control(), width=width, height=height, speed=speed, image_guidance=1.5)
+    assert picture.shape == (1, 3, height, width) and picture.isfinite().all()
+
+
+@pytest.mark.parametrize("ratio", RATIOS)
+def test_control_holds_at_every_aspect_ratio(draw, control, demo_backbone, ratio):
+    scene = draw_scene(FIRST_UNSEEN + 2, demo_backbone.canvas(demo_backbone.quantiser((ratio, 1))))
+    edges = conditions.canny(scene.picture)
+    picture = draw(control(image=edges), prompt=scene.caption)
+    assert measures.edge_f1(conditions.canny(picture), edges) > 0.6
+
+
+def test_a_picture_depends_on_its_own_seed_and_hint_alone(draw, control):
+    hints = torch.cat([EDGES, conditions.canny(OTHER.picture)])
+    assert torch.equal(
+        draw(control(image=hints), seed=7)[1:], draw(control(image=hints[1:]), seed=8)
+    )
+    assert torch.equal(draw(control(), seed=7, batch=3)[2:], draw(control(), seed=9))
+    with pytest.raises(ValueError, match="2 entries for a batch of 3"):
+        draw(control(image=hints), batch=3)
+
+
+def test_the_condition_stream_runs_once_per_hint(draw, control, monkeypatch):
+    runs, forward = [], ConditionStream.forward
+    monkeypatch.setattr(ConditionStream, "forward", lambda *x: runs.append(1) or forward(*x))
+    edges = control()
+    draw(edges, batch=2, image_guidance=2)
+    draw(replace(edges, strength=0.5), prompt="a blue box", seed=4, image_guidance=2)
+    assert len(runs) == 2  # The hint, and black.
+    changed = draw(replace(edges, image=EDGES.flip(-1)))
+    assert torch.equal(changed, draw(control(image=EDGES.flip(-1))))
+
+
+@pytest.mark.parametrize(
+    "off", [{"strength": 0}, {"end": 0}, {"mask": 0 * LEFT}, {"image": torch.zeros(1, 3, 1, 1)}]
+)
+def test_a_control_that_cannot_act_changes_nothing(draw, control, off):
+    assert torch.equal(draw(control(**off), image_guidance=2), draw())
+    depth = control("depth", SCENE.depth)
+    assert torch.equal(draw(control(**off), depth), draw(depth))
+
+
+def test_a_hint_at_another_size_or_aspect_gives_the_same_picture(draw, control):
+    clean, size = draw(control()), {"width": 128, "height": 128}
+    for form in (F.interpolate(EDGES, scale_factor=3.0), F.pad(EDGES, (20, 20), value=1.0)):
+        assert torch.equal(draw(control(image=form), **size), clean)
+
+
+def test_a_condition_set_equals_chained_controls_in_any_order(draw, control):
+    chained = draw(control(), control("depth", SCENE.depth))
+    given = ConditionSet((Condition("depth", SCENE.depth), Condition("canny", EDGES)))
+    assert torch.equal(draw(control(image=None), control("depth", None), given=given), chained)
+    with pytest.raises(ValueError, match="no depth adapter"):
+        draw(control(image=None), given=given)
+    with pytest.raises(ValueError, match="nothing to read"):
+        draw(control(image=None))
+
+
+def test_conflicting_conditions_each_win_inside_their_mask(draw, control):
+    other = conditions.canny(OTHER.picture)
+    found = conditions.canny(draw(control(mask=LEFT), control(image=other, mask=1 - LEFT)))
+    for half, own, rival in ((LEFT, EDGES, other), (1 - LEFT, other, EDGES)):
+        own_score, rival_score = (measures.edge_f1(found * half, x * half) for x in (own, rival))
+        assert own_score > 0.6 > 2 * rival_score
+
+
+def test_a_cache_spilled_to_the_cpu_gives_the_same_picture(draw, control):
+    class Cramped(Runtime):
+        def room(self):
+            return 0
+
+    options = {"image_guidance": [2, 2, 2, 1, 1]}
+    torch.testing.assert_close(
+        draw(control(), runtime=Cramped(), **options), draw(control(), **options)
+    )
+
+
+def test_forcing_every_scale_reconstructs_with_no_logits(draw, demo_backbone, monkeypatch):
+    monkeypatch.setattr(demo_backbone.transformer, "logits", None)
+    *_, last = demo_backbone.quantiser((1, 1)).quantise(demo_backbone.vae.encode(SCENE.picture))
+    assert torch.equal(
+        draw(source=Source(SCENE.picture, 0)), demo_backbone.vae.decode(last.accumulated)
+    )
+
+
+def test_likeness_rises_with_the_forced_scales(draw):
+    errors = [
+        measures.squared_error(
+            draw(source=Source(SCENE.picture, 1 - k / 5), batch=3), SCENE.picture
+        ).mean()
+        for k in range(6)
+    ]
+    assert errors == sorted(errors, reverse=True)
+
+
+def test_inpainting_returns_the_outside_exactly_at_the_sources_size(draw, control):
+    source, mask = torch.rand(1, 3, 301, 407), torch.zeros(1, 1, 301, 407)
+    assert torch.equal(draw(source=Source(source, mask=mask[..., :64, :64])), source)
+    mask[..., :100, :100] = 1
+    painted = draw(control(), source=Source(source, mask=mask), width=64)
+    assert torch.equal(painted[..., 220:], source[..., 220:])
+    assert torch.equal(painted[..., 220:, :], source[..., 220:, :])
+    assert (painted != source)[..., :100, :100].all()
+
+
+def test_a_prompt_edit_changes_only_what_the_prompts_disagree_on(draw):
+    source = Source(SCENE.picture, prompt=SCENE.caption)
+    assert torch.equal(draw(source=source), draw(source=Source(SCENE.picture, 0)))
+    edited = draw(source=source, prompt=SCENE.caption.replace("red", "blue"))[0]
+    assert edited[:, SCENE.subject].median(1).values.argmax() == 2
+    assert (edited - SCENE.picture[0])[:, ~SCENE.subject].abs().median() < 0.05
+
+
+@pytest.mark.parametrize("prompt", ["", "   ", "雪の中の狐 🦊", "a red ball " * 100_000])
+def test_any_prompt_gives_a_picture(draw, prompt):
+    assert draw(prompt=prompt).isfinite().all()
+
+
+def test_nothing_runs_in_float64(draw, control):
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            assert getattr(result, "dtype", None) != torch.float64, function
+            return result
+
+    controls = control(), control("depth", SCENE.depth)
+    with NoDoubles():
+        draw(*controls, source=Source(SCENE.picture, mask=LEFT, prompt="a ball"), image_guidance=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"width": 9000}, "width must be"),
+        ({"width": 8192, "batch": 200}, "too much for one run"),
+        ({"temperature": float("nan")}, "temperature must be"),
+        ({"text_guidance": [1, 2]}, "2 values, but this model has 5 scales"),
+    ],
+)
+def test_a_request_past_the_limits_is_refused(draw, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        draw(**options)
+
+
+@pytest.mark.parametrize("text", ["4 3 2.5", "4, 3, 2.5", "[4,3,2.5]", "4;3;2.5\r\n", "4, 3, 2.5,"])
+def test_per_scale_values_as_people_type_them(text):
+    assert parse_per_scale(text, "guidance") == [4, 3, 2.5]
+
+
+@pytest.mark.parametrize("text", ["2,5", "4 3 2,5", "four"])
+def test_ambiguous_per_scale_values_are_refused(text):
+    with pytest.raises(ValueError, match="decimal point"):
+        parse_per_scale(text, "guidance")
