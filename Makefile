@@ -41,7 +41,7 @@ serve: $(READY)
 	$(RUN) -m server $(PORT)
 
 bench: $(READY)
-	$(BIN)/python tests/benchmarks/bench.py
+	PYTHONPATH=$(CURDIR)/tests/support $(BIN)/python tests/benchmarks/bench.py $(PARTS)
 
 retrain: $(READY)
 	$(BIN)/ponderweaver retrain-demo --comfyui '$(COMFYUI_PATH)'

@@ -4,21 +4,23 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .commands import generate, retrain
+from .commands import evaluate, generate, retrain, train
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. A fault in what the user gave ends it with a message and status 2."""
     parser = argparse.ArgumentParser("ponderweaver", description="Controlled text-to-image.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate.add_commands(commands)
-    retrain.add_commands(commands)
+    for module in (generate, train, evaluate, retrain):
+        module.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
         options.run(options)
     except (ValueError, OSError, FloatingPointError) as error:
         print(f"ponderweaver: {error}", file=sys.stderr)
         sys.exit(2)
+    except ModuleNotFoundError as error:
+        sys.exit(f"ponderweaver: {error}. The extras evaluate, quality and demo add such packages.")
 
 
 if __name__ == "__main__":

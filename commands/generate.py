@@ -1,29 +1,24 @@
 """`ponderweaver generate`: VAR generation with no server."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL import Image
 
-from ..models import demo
 from ..models.checkpoints import read_checkpoint
 from ..models.conditions import KINDS
-from ..models.files import read_picture, to_pillow
+from ..models.files import read_picture, write_picture
 from ..models.generation import VARModel, generate
 from ..models.host import Runtime
 from ..models.infinity.backbone import Backbone
-from ..models.infinity.releases import AUTO, Companions
-from ..models.infinity.schedule import BUDGETS
 from ..models.infinity.source import Source
 from ..models.infinity.speed import SPEEDS
-from ..models.library import Shelf
-from ..models.precision import PRECISIONS, Precision
+from ..models.precision import PRECISIONS, Precision, best_type
 from ..models.request import Request, parse_per_scale
-from ..models.scaleweaver.adapter import FORMAT, adapter_config, load_adapter
+from ..models.scaleweaver.adapter import load_adapter
 from ..models.scaleweaver.control import Control
+from . import options as shared
 
 PER_SCALE = ("text_guidance", "image_guidance", "temperature")
 
@@ -39,8 +34,8 @@ def add_commands(commands: Any) -> None:
     """Add `generate` to a parser's commands."""
     parser = commands.add_parser("generate", help="generate pictures with a VAR model")
     parser.set_defaults(run=run)
+    shared.add_model_options(parser)
     add = parser.add_argument
-    add("--model", required=True, help=f"'{demo.NAME}', or a transformer's file or shard folder")
     add("--prompt", required=True)
     add("--out", required=True, type=Path, help="a picture file; a batch is numbered from NAME_0")
     add("--negative", default="")
@@ -60,39 +55,8 @@ def add_commands(commands: Any) -> None:
         add(flag, default=str(default), help=f"one number, or one per scale (default {default})")
     add("--top-p", type=float, default=Request.top_p)
     add("--speed", choices=list(SPEEDS), default=Request.speed)
-    add("--vae", type=Path, help="default: found beside the model")
-    add("--text-encoder", type=Path, help="a T5 folder; default: found beside the model")
-    add("--download", action="store_true", help="fetch a released VAE or text encoder if missing")
-    add("--budget", choices=[AUTO, *BUDGETS], default=AUTO, help="pixels it was trained at")
     add("--precision", choices=PRECISIONS, default="auto")
     add("--device", help="default: the best one")
-
-
-def best_device(name: str | None = None) -> tuple[torch.device, torch.dtype]:
-    """Return a device, by default the accelerator, and the type that it computes best in."""
-    try:
-        device = torch.device(name or torch.accelerator.current_accelerator(True) or "cpu")
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"Cannot use the device {name}: {error}") from error
-    if device.type != "cuda":
-        return device, torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return device, torch.bfloat16 if native else torch.float16
-
-
-def _adapter_file(kind: str, named: list[Path], folder: Path) -> Path:
-    """Return the one adapter of a kind, among those named or else those near the model."""
-    nearby = Shelf([folder, folder.parent / "scaleweaver"], suffixes=(".safetensors",))
-    found = []
-    for path in named or nearby.entries().values():
-        checkpoint = read_checkpoint(path)
-        is_adapter = named or checkpoint.settings.get("format") == FORMAT
-        if is_adapter and adapter_config(checkpoint).kind == kind:
-            found.append(path)
-    if len(found) != 1:
-        raise ValueError(f"Found {len(found)} {kind} adapters. Name exactly one with --adapter.")
-    return found[0]
 
 
 def _source(options: argparse.Namespace) -> Source | None:
@@ -126,23 +90,18 @@ def run(options: argparse.Namespace) -> None:
     if options.adapter and not hints:
         raise ValueError("--adapter needs a map to read: add --control KIND=FILE.")
 
-    path = demo.FOLDER / demo.TRANSFORMER if options.model == demo.NAME else Path(options.model)
-    folder = path.absolute().parent
-    companions = Companions.around(folder, options.download)
-    files = companions.files(path, options.vae, options.text_encoder, options.budget)
-    device, best = best_device(options.device)
-    backbone = Backbone.load(files, Precision.named(options.precision, best))
-    load = partial(load_adapter, backbone=backbone.transformer)
+    files, device = shared.backbone_files(options), shared.choose_device(options.device)
+    adapters = [shared.adapter_file(kind, options.adapter, files.transformer) for kind, _ in hints]
+    backbone = Backbone.load(files, Precision.named(options.precision, best_type(device)))
     controls = tuple(
         Control(
-            load(read_checkpoint(_adapter_file(kind, options.adapter, folder))),
+            load_adapter(read_checkpoint(path), backbone.transformer),
             hint,
             options.control_strength,
         )
-        for kind, hint in hints
+        for path, (_, hint) in zip(adapters, hints, strict=True)
     )
     result = generate(VARModel(backbone, controls, source), request, Runtime(device))
-    options.out.parent.mkdir(parents=True, exist_ok=True)
     for picture, target in zip(result.pictures, targets, strict=True):
-        to_pillow(picture).save(target)
+        write_picture(target, picture)
         print(target)

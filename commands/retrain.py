@@ -28,8 +28,6 @@ def add_commands(commands: Any) -> None:
 
 
 def _new_flux(comfyui: Path | None, shape: Any, tensors: Any) -> Any:
-    if comfyui is None:
-        raise ValueError("The FLUX parts need ComfyUI's FLUX class: add --comfyui PATH.")
     use_comfyui(comfyui)
     from ..nodes.flux import training_flux
 

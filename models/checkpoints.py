@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .files import replacing
 from .host import STANDALONE, Host
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -167,8 +168,6 @@ def write_checkpoint(
     path: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
 ) -> None:
     """Write a safetensors file, whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
     plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    save_file(plain, partial, {METADATA_KEY: json.dumps(settings)})
-    partial.replace(path)
+    with replacing(path) as partial:
+        save_file(plain, partial, {METADATA_KEY: json.dumps(settings)})

@@ -1,5 +1,7 @@
-"""Picture files."""
+"""Picture files, and writing any file atomically."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +12,43 @@ from torch import Tensor
 from ..kernels.pictures import clean_picture
 
 
-def read_picture(path: Path) -> Tensor:
-    """Return a file as a clean (1, 3, height, width) picture, the way up that viewers show it."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            # Pillow would clip 16-bit grey, rather than scale it, on the way to 8 bits.
-            deep = image.mode.startswith("I;16")
-            pixels = (
-                np.array(image, np.float32) / 65535 if deep else np.array(image.convert("RGBA"))
-            )
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"Cannot read {path} as a picture: {error}") from error
-    return clean_picture(torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)[None], path.name)
+def from_pillow(image: Image.Image, name: str = "picture") -> Tensor:
+    """Return a clean (1, 3, height, width) picture."""
+    # Pillow would clip 16-bit grey, rather than scale it, on the way to 8 bits.
+    deep = image.mode.startswith("I;16")
+    pixels = np.array(image, np.float32) / 65535 if deep else np.array(image.convert("RGBA"))
+    return clean_picture(torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)[None], name)
 
 
 def to_pillow(picture: Tensor) -> Image.Image:
     """Return a (3, height, width) picture in 8 bits."""
     return Image.fromarray((picture * 255).round().byte().permute(1, 2, 0).cpu().numpy())
+
+
+def read_picture(path: Path) -> Tensor:
+    """Return a file's picture, the way up that viewers show it."""
+    try:
+        with Image.open(path) as file:
+            return from_pillow(ImageOps.exif_transpose(file), path.name)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"Cannot read {path} as a picture: {error}") from error
+
+
+def write_picture(path: Path, picture: Tensor) -> None:
+    """Write a (3, height, width) picture, in the format that the name ends in."""
+    with replacing(path) as partial:
+        to_pillow(picture).save(
+            partial, Image.registered_extensions()[path.suffix.lower()], quality=95
+        )
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which then takes `path`'s place whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

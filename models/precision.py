@@ -30,3 +30,17 @@ class Precision:
 
 
 FULL = Precision()
+
+
+def best_type(device: torch.device) -> torch.dtype:
+    """Return the type that a device computes best in."""
+    if device.type != "cuda":
+        return torch.float32
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
+
+
+def training_type(device: torch.device) -> torch.dtype:
+    """Return the type to train in. Gradients would underflow in float16."""
+    return Precision(best_type(device)).wide

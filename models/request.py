@@ -1,8 +1,10 @@
 """What to generate, within stated limits."""
 
 import math
+import re
 from dataclasses import dataclass
 
+from .conditions import KINDS
 from .infinity.guidance import PerScale
 from .infinity.speed import SPEEDS
 
@@ -83,3 +85,11 @@ def parse_per_scale(text: str, name: str) -> PerScale:
             f"{name} must be numbers with a decimal point, such as '4 4 3 2.5', not {text!r}."
         ) from None
     return values[0] if len(values) == 1 else values
+
+
+def parse_kinds(text: str) -> list[str]:
+    """Read a list of condition kinds."""
+    kinds = list(dict.fromkeys(re.findall(r"[^\s,;+]+", text.lower())))
+    if not kinds or not set(kinds) <= set(KINDS):
+        raise ValueError(f"Cannot read {text!r} as kinds; choose from {', '.join(KINDS)}.")
+    return kinds

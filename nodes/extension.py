@@ -2,7 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import conditions, demo, folders, ponder, ponder_inputs, preprocess, var, var_sampler
+from . import conditions, demo, folders, ponder, ponder_inputs, preprocess, train, var, var_sampler
 
 
 class PonderWeaverExtension(ComfyExtension):
@@ -24,6 +24,8 @@ class PonderWeaverExtension(ComfyExtension):
             ponder_inputs.PonderEmptyLatent,
             preprocess.PreprocessCondition,
             preprocess.ConditionFidelity,
+            train.TrainScaleWeaverAdapter,
+            train.TrainPonderControlNet,
             demo.LoadDemoFlux,
             demo.DrawDemoScene,
         ]

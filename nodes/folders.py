@@ -74,3 +74,4 @@ ADAPTERS = Menu(
 )
 CONTROL_NETS = Menu("pixelponder", {demo.NAME: demo.CONTROL_NET}, [loading.RELEASE])
 DEPTH_MODELS = Menu("depth_anything", {demo.NAME: demo.DEPTH}, [depth.RELEASE], pretrained_shelf)
+FLUXES = Menu("diffusion_models", {demo.NAME: demo.FLUX})

@@ -6,11 +6,20 @@ import torch
 from comfy_api.latest import io
 
 from ..models.conditions import ConditionSet, picture_count
-from ..models.ponder.control_net import HINT_CHANNELS, ControlNet, MadeFor
+from ..models.ponder.control_net import HINT_CHANNELS, PIXELS_PER_CELL, ControlNet, MadeFor
 from ..models.request import MAX_BATCH
 from . import sockets
 
-PIXELS_PER_TOKEN = 16
+
+def encode_prompt(clip: Any, text: str, guidance: float) -> list[Any]:
+    """Return CONDITIONING of exactly 512 T5 tokens. T5 reads its padding, so it is set here."""
+    length = MadeFor.text_tokens
+    options = {"t5xxl_min_length": length, "t5xxl_min_padding": 0}
+    tokens = clip.tokenize(text, tokenizer_options=options)
+    for row in tokens.get("t5xxl", []):
+        # A long prompt has no padding, and keeps its end-of-text token.
+        del row[length - 1 : -1]
+    return clip.encode_from_tokens_scheduled(tokens, add_dict={"guidance": guidance})
 
 
 class PonderTextEncode(io.ComfyNode):
@@ -35,15 +44,7 @@ class PonderTextEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, text: str, guidance: float) -> io.NodeOutput:
-        length = MadeFor.text_tokens
-        options = {"t5xxl_min_length": length, "t5xxl_min_padding": 0}
-        tokens = clip.tokenize(text, tokenizer_options=options)
-        for row in tokens.get("t5xxl", []):
-            # A long prompt has no padding, and keeps its end-of-text token.
-            del row[length - 1 : -1]
-        return io.NodeOutput(
-            clip.encode_from_tokens_scheduled(tokens, add_dict={"guidance": guidance})
-        )
+        return io.NodeOutput(encode_prompt(clip, text, guidance))
 
 
 class PonderEmptyLatent(io.ComfyNode):
@@ -74,8 +75,7 @@ class PonderEmptyLatent(io.ComfyNode):
     def execute(
         cls, control_net: ControlNet, conditions: ConditionSet, batch_size: int
     ) -> io.NodeOutput:
-        height, width = conditions.conditions[0].image.shape[-2:]
-        side, stretch = control_net.config.made_for.side / PIXELS_PER_TOKEN, (height / width) ** 0.5
-        cells = [2 * max(1, round(side * factor)) for factor in (stretch, 1 / stretch)]
+        canvas = control_net.config.made_for.canvas(conditions.conditions[0].image.shape[-2:])
+        cells = [side // PIXELS_PER_CELL for side in canvas]
         count = picture_count(conditions.batches, batch_size)
         return io.NodeOutput({"samples": torch.zeros(count, HINT_CHANNELS, *cells)})

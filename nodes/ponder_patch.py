@@ -87,9 +87,14 @@ def check_text_length(net: ControlNet, context: Tensor) -> None:
         )
 
 
-def _check_model(flux: Any, net: ControlNet) -> None:
+def check_is_flux(flux: Any) -> None:
+    """Refuse a diffusion model of another family."""
     if not isinstance(flux, comfy.ldm.flux.model.Flux):
         raise ValueError(f"PixelPonder controls FLUX.1, and this model is {type(flux).__name__}.")
+
+
+def _check_model(flux: Any, net: ControlNet) -> None:
+    check_is_flux(flux)
     found = (flux.hidden_size, flux.params.context_in_dim, flux.out_channels)
     if found != (net.config.width, net.config.context_width, 64):
         raise ValueError(

@@ -18,6 +18,17 @@ DEPTH_WORKING_BYTES = 1 << 30
 _estimators: Recent[DepthEstimator] = Recent(1)
 
 
+def depth_model_input() -> io.Input:
+    """Return the widget that chooses a depth model."""
+    return io.Combo.Input(
+        "depth_model",
+        options=DEPTH_MODELS.options(),
+        default=RELEASE.choice,
+        tooltip=f"depth only: a folder in models/depth_anything. '{demo.NAME}' knows only the "
+        "demo scenes.",
+    )
+
+
 def _settings_inputs() -> list[io.Input]:
     def setting(kind: str, name: str, low: float, high: float, tooltip: str) -> io.Input:
         default = default_settings(kind)[name]
@@ -32,17 +43,11 @@ def _settings_inputs() -> list[io.Input]:
         setting(
             "sketch", "softness", 0.5, 20, "sketch and soft_edge: the lines' spread, in pixels."
         ),
-        io.Combo.Input(
-            "depth_model",
-            options=DEPTH_MODELS.options(),
-            default=RELEASE.choice,
-            tooltip=f"depth only: a folder in models/depth_anything. '{demo.NAME}' knows only the "
-            "demo scenes.",
-        ),
+        depth_model_input(),
     ]
 
 
-def _depth(choice: str) -> Estimator:
+def depth_estimator(choice: str) -> Estimator:
     """Return an estimator that loads its model only if it is called."""
 
     def estimate(pictures: Tensor) -> Tensor:
@@ -72,7 +77,9 @@ class PreprocessCondition(io.ComfyNode):
 
     @classmethod
     def execute(cls, image: Tensor, kind: str, depth_model: str, **settings: Any) -> io.NodeOutput:
-        maps = make_condition(kind, sockets.from_image(image), settings, _depth(depth_model))
+        maps = make_condition(
+            kind, sockets.from_image(image), settings, depth_estimator(depth_model)
+        )
         return io.NodeOutput(sockets.to_image(maps))
 
 
@@ -120,7 +127,7 @@ class ConditionFidelity(io.ComfyNode):
         **settings: Any,
     ) -> io.NodeOutput:
         pictures, wanted = sockets.from_image(image), sockets.from_image(condition, "condition")
-        result = fidelity(kind, pictures, wanted, settings, _depth(depth_model), tolerance)
+        result = fidelity(kind, pictures, wanted, settings, depth_estimator(depth_model), tolerance)
         score, overlay = result.scores.mean().item(), sockets.to_image(result.overlay)
         shown = ui.PreviewImage(overlay, cls=cls).as_dict()
         return io.NodeOutput(score, overlay, ui=shown | {"text": [f"{result.measure} {score:.3f}"]})

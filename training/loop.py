@@ -1,50 +1,65 @@
 """The one training loop."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
+
+from ..models.files import replacing
+from .recipe import Recipe
 
 STATE_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How long and how to train. The defaults are ScaleWeaver's Table 6 and Table 7.
-
-    The rate rises over `warmup` steps, and falls to zero over the last `decay` share of the run.
-    """
-
-    steps: int = 24_000
-    batch_size: int = 8
-    learning_rate: float = 5e-5
-    betas: tuple[float, float] = (0.9, 0.97)
-    clip: float = 5.0
-    precision: str = "bf16"
-    warmup: int = 0
-    decay: float = 0.0
-    seed: int = 0
-    save_every: int = 200
-
-    def rate_factor(self, step: int) -> float:
-        """Return the share of the full learning rate that a step uses."""
-        falling = (self.steps - step) / (self.steps * self.decay) if self.decay else 1
-        return min(1, (step + 1) / (self.warmup + 1), falling)
-
-
 class Progress(NamedTuple):
-    """A finished step, counted from 1."""
+    """The run after a step: the loss of every step so far, and whether the state was just saved."""
 
-    step: int
+    losses: list[float]
     steps: int
-    loss: float
     seconds_left: float
+    saved: bool
+
+    @property
+    def step(self) -> int:
+        """The steps done."""
+        return len(self.losses)
+
+
+class _State:
+    """The trained weights, the optimiser and the losses, with their file."""
+
+    def __init__(self, file: Path, objective: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.file, self.optimizer = file, optimizer
+        self.trained = {name: p for name, p in objective.named_parameters() if p.requires_grad}
+        self.losses: list[float] = []
+
+    def save(self) -> None:
+        state = {
+            "format_version": STATE_VERSION,
+            "losses": self.losses,
+            "weights": {name: parameter.detach() for name, parameter in self.trained.items()},
+            "optimizer": self.optimizer.state_dict(),
+        }
+        with replacing(self.file) as partial:
+            torch.save(state, partial)
+
+    @torch.no_grad()
+    def resume(self) -> None:
+        state = torch.load(self.file, map_location="cpu", weights_only=True)
+        saved = {name: tensor.shape for name, tensor in state["weights"].items()}
+        own = {name: parameter.shape for name, parameter in self.trained.items()}
+        if state["format_version"] > STATE_VERSION or saved != own:
+            raise ValueError(f"{self.file} is the training state of another model or release.")
+        for name, parameter in self.trained.items():
+            parameter.copy_(state["weights"][name])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.losses = state["losses"]
 
 
 def train(
@@ -54,63 +69,54 @@ def train(
     recipe: Recipe,
     state_file: Path,
     report: Callable[[Progress], None] = lambda _: None,
-) -> None:
-    """Minimise `objective(batch_at(index))`, continuing from `state_file` if it exists.
+) -> list[float]:
+    """Minimise `objective(batch_at(index))`, continuing from `state_file`. Return the losses.
 
-    Every batch has its own index and its own torch seed, so a resumed run repeats an unbroken one.
+    Every piece of every batch has its own index and torch seed. So the result depends neither on
+    the number of processes nor on interruptions. If `report` raises, the state is saved first.
     """
-    accelerator = Accelerator(mixed_precision=recipe.precision)
+    sparse = DistributedDataParallelKwargs(find_unused_parameters=True)
+    accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[sparse])
+    pieces, processes = recipe.batch_size // recipe.piece_size, accelerator.num_processes
+    if pieces % processes:
+        raise ValueError(f"{pieces} micro-batches a step do not split over {processes} processes.")
+    own = range(accelerator.process_index, pieces, processes)
     rates = [group["lr"] for group in optimizer.param_groups]
-    model, stepper = accelerator.prepare(objective, optimizer)
-    trained = {name: p for name, p in objective.named_parameters() if p.requires_grad}
-    first = _resume(state_file, trained, optimizer) if state_file.exists() else 0
-    began = time.monotonic()
+    model, state = accelerator.prepare_model(objective), _State(state_file, objective, optimizer)
+    if state_file.exists():
+        state.resume()
+
+    def gradient(index: int, is_last: bool) -> torch.Tensor:
+        torch.manual_seed(hash((recipe.seed, index)) % 2**32)
+        with contextlib.nullcontext() if is_last else accelerator.no_sync(model):
+            with torch.autocast(accelerator.device.type, torch.bfloat16, recipe.bfloat16):
+                loss = model(batch_at(index)) / len(own)
+            accelerator.backward(loss)
+        return loss.detach()
+
+    first, began = len(state.losses), time.monotonic()
     for step in range(first, recipe.steps):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * recipe.rate_factor(step)
-        index = step * accelerator.num_processes + accelerator.process_index
-        torch.manual_seed(hash((recipe.seed, index)) % 2**32)
-        loss = model(batch_at(index))
-        accelerator.backward(loss)
-        accelerator.clip_grad_norm_(trained.values(), recipe.clip)
-        value = accelerator.reduce(loss.detach(), "mean").item()
-        if not math.isfinite(value):
+        total = sum(gradient(step * pieces + piece, piece == own[-1]) for piece in own)
+        norm = accelerator.clip_grad_norm_(state.trained.values(), recipe.clip)
+        loss = accelerator.reduce(total, "mean").item()
+        if not math.isfinite(loss + norm.item()):
             raise FloatingPointError(
-                f"The loss is {value} at step {step + 1}. {state_file} keeps the last saved state."
+                f"The loss or its gradient is not finite at step {step + 1}. {state_file} keeps "
+                "the last good state. A lower learning rate may help."
             )
-        stepper.step()
-        stepper.zero_grad()
-        done = step + 1
+        optimizer.step()
+        optimizer.zero_grad()
+        state.losses.append(loss)
         if accelerator.is_main_process:
-            if done % recipe.save_every == 0 or done == recipe.steps:
-                _save(state_file, trained, optimizer, done)
+            done = step + 1
+            if due := done % recipe.save_every == 0 or done == recipe.steps:
+                state.save()
             pace = (time.monotonic() - began) / (done - first)
-            report(Progress(done, recipe.steps, value, pace * (recipe.steps - done)))
-    accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-
-
-def _save(
-    file: Path, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer, step: int
-) -> None:
-    state = {
-        "format_version": STATE_VERSION,
-        "step": step,
-        "weights": {name: parameter.detach() for name, parameter in trained.items()},
-        "optimizer": optimizer.state_dict(),
-    }
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(file.name + ".partial")
-    torch.save(state, partial)
-    partial.replace(file)
-
-
-def _resume(file: Path, trained: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> int:
-    state = torch.load(file, map_location="cpu", weights_only=True)
-    saved = {name: tensor.shape for name, tensor in state["weights"].items()}
-    if saved != {name: parameter.shape for name, parameter in trained.items()}:
-        raise ValueError(f"{file} holds the training state of another model.")
-    with torch.no_grad():
-        for name, parameter in trained.items():
-            parameter.copy_(state["weights"][name])
-    optimizer.load_state_dict(state["optimizer"])
-    return state["step"]
+            try:
+                report(Progress(state.losses, recipe.steps, pace * (recipe.steps - done), due))
+            except BaseException:
+                state.save()
+                raise
+    return state.losses

@@ -13,10 +13,8 @@ from ..models.ponder.guide import Guide
 from ..models.ponder.loading import control_net_key
 from ..models.ponder.residuals import Denoiser, Step
 from .flow import flow_loss
-from .loop import Recipe
 
-# The paper's section A1: AdamW, 24 pictures a step, three of the four kinds for each.
-PAPER_RECIPE = Recipe(200_000, batch_size=24, learning_rate=2e-5, betas=(0.9, 0.999), clip=1.0)
+# The paper trains each batch on three of its four kinds.
 KINDS_PER_BATCH = 3
 
 
@@ -73,7 +71,8 @@ class PonderObjective(nn.Module):
         def velocity(step: Step) -> Tensor:
             guided = guide(step, [True] * len(batch.conditions.conditions))
             if guided is None:
-                raise ValueError("Every condition map of a training batch is blank.")
+                # Every map is blank, so there is nothing to learn.
+                return self.flux(step) + 0 * guide.blank.sum()
             return self.flux(step, guided.residuals)
 
         return flow_loss(velocity, batch.latents, batch.context, batch.pooled)

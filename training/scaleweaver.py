@@ -1,6 +1,5 @@
 """Training a ScaleWeaver adapter against a frozen backbone."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +8,15 @@ from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
 from peft.optimizers import create_loraplus_optimizer
 from torch import Tensor, nn
 
+from ..models.checkpoints import write_checkpoint
 from ..models.infinity.quantiser import Quantiser
-from ..models.infinity.transformer import Infinity
+from ..models.infinity.transformer import Infinity, Steering
 from ..models.infinity.window import Window
-from ..models.scaleweaver.adapter import AdapterConfig, save_adapter, zero_projections
+from ..models.scaleweaver.adapter import AdapterConfig, adapter_settings, zero_projections
 from ..models.scaleweaver.reference import Reference, ReferenceAttention
 from ..models.scaleweaver.stream import ConditionStream, low_rank_targets
-from .loop import Progress, Recipe, train
 from .objectives import DROPOUT, ScaleBatch, next_scale_loss, training_window
+from .recipe import Recipe
 
 LORA_PLUS_RATIO = 1.25
 
@@ -53,9 +53,7 @@ class AdapterObjective(nn.Module):
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
 
-    def steering(
-        self, conditions: Tensor, quantiser: Quantiser, window: Window
-    ) -> ReferenceAttention:
+    def steering(self, conditions: Tensor, quantiser: Quantiser, window: Window) -> Steering:
         """Return the Reference Attention for a batch of condition latents."""
         memories = list(self.stream(self.backbone, quantiser.own_tokens(conditions), window))
         reference = Reference(self.zero, [(len(conditions), memories)])
@@ -68,11 +66,15 @@ class AdapterObjective(nn.Module):
         steering = self.steering(conditions, batch.pictures.quantiser, window)
         return next_scale_loss(self.backbone, batch.pictures, window, steering)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the adapter's tensors, under their names in its file."""
+        terms = get_peft_model_state_dict(self.stream, save_embedding_layers=False)
+        return terms | self.zero.state_dict(prefix="zero.")
+
     def save(self, path: Path, dtype: torch.dtype = torch.bfloat16) -> None:
         """Write the adapter's file."""
-        tensors = get_peft_model_state_dict(self.stream, save_embedding_layers=False)
-        tensors |= self.zero.state_dict(prefix="zero.")
-        save_adapter(path, self.config, {key: tensor.to(dtype) for key, tensor in tensors.items()})
+        tensors = {key: tensor.to(dtype) for key, tensor in self.tensors().items()}
+        write_checkpoint(path, tensors, adapter_settings(self.config))
 
 
 def lora_plus(objective: AdapterObjective, recipe: Recipe) -> torch.optim.Optimizer:
@@ -84,14 +86,3 @@ def lora_plus(objective: AdapterObjective, recipe: Recipe) -> torch.optim.Optimi
         loraplus_lr_ratio=LORA_PLUS_RATIO,
         betas=recipe.betas,
     )
-
-
-def train_adapter(
-    objective: AdapterObjective,
-    batch_at: Callable[[int], ControlBatch],
-    recipe: Recipe,
-    state_file: Path,
-    report: Callable[[Progress], None] = lambda _: None,
-) -> None:
-    """Train with the paper's optimiser."""
-    train(objective, lora_plus(objective, recipe), batch_at, recipe, state_file, report)

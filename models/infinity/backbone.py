@@ -22,7 +22,7 @@ from .vae import VAE
 
 TEXT_WORKING_BYTES = 256 << 20
 # How many of the VAE's largest activation are alive at once.
-VAE_LIVE_TENSORS = 4
+VAE_LIVE_TENSORS = 4.25
 
 
 class BackboneFiles(NamedTuple):
@@ -43,6 +43,7 @@ class Backbone:
     text: TextEncoder
     budget: str
     patch: int
+    files: BackboneFiles | None = None
     _features: Recent[Tensor] = field(default_factory=lambda: Recent(16), init=False, repr=False)
     _latents: Recent[Tensor] = field(default_factory=lambda: Recent(32), init=False, repr=False)
     _colours: Recent[Tensor] = field(default_factory=lambda: Recent(1), init=False, repr=False)
@@ -62,7 +63,7 @@ class Backbone:
                 f"{files.transformer.name} reads {transformer.config.text_width}. "
                 "The released models need google/flan-t5-xl."
             )
-        return cls(transformer, vae, text, files.budget, patch)
+        return cls(transformer, vae, text, files.budget, patch, files)
 
     def quantiser(self, size: Size) -> Quantiser:
         """Return the quantiser of the aspect ratio nearest to a picture's."""
@@ -83,22 +84,23 @@ class Backbone:
 
         return self._features.get(prompt, compute)
 
-    def _load_vae(self, pixels: int, runtime: Runtime) -> None:
-        widest = max(self.vae.config.widths[:2]) * self.vae.dtype.itemsize
-        runtime.load([self.vae], VAE_LIVE_TENSORS * pixels * widest)
+    def _load_vae(self, pixels: int, level: int, runtime: Runtime) -> None:
+        """Make room for full-size activations of a level's width."""
+        per_pixel = self.vae.config.widths[level] * self.vae.dtype.itemsize
+        runtime.load([self.vae], int(VAE_LIVE_TENSORS * pixels * per_pixel))
 
     def encode(self, picture: Tensor, runtime: Runtime) -> Tensor:
         """Return the latent of one canvas-sized picture, on the CPU."""
 
         def compute() -> Tensor:
-            self._load_vae(picture[0, 0].numel(), runtime)
+            self._load_vae(picture[0, 0].numel(), 0, runtime)
             return self.vae.encode(picture.to(runtime.device)).cpu()
 
         return self._latents.get((picture.shape, digest(picture)), compute)
 
     def decode(self, latent: Tensor, runtime: Runtime) -> Tensor:
         """Return one latent's picture, on the CPU."""
-        self._load_vae(latent[0, 0].numel() * self.vae.config.stride**2, runtime)
+        self._load_vae(latent[0, 0].numel() * self.vae.config.stride**2, 1, runtime)
         return self.vae.decode(latent.to(runtime.device)).cpu()
 
     def preview_colours(self, runtime: Runtime) -> Tensor:

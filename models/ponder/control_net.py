@@ -1,6 +1,7 @@
 """PixelPonder's control net: hint encoders, and a short FLUX whose states steer the real one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -28,6 +29,12 @@ class MadeFor:
     shift: float = 0.459375
     side: int = 512
     text_tokens: int = 512
+
+    def canvas(self, shape: Sequence[int]) -> tuple[int, int]:
+        """Return the size in pixels of the trained area in a shape, in whole tokens."""
+        token, stretch = 2 * PIXELS_PER_CELL, math.sqrt(shape[0] / shape[1])
+        height, width = (max(1, round(self.side * x / token)) for x in (stretch, 1 / stretch))
+        return token * height, token * width
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """A trained adapter, and its file."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
-from ..checkpoints import Checkpoint, ModelFileError, load_module, write_checkpoint
+from ..checkpoints import Checkpoint, ModelFileError, load_module
 from ..host import STANDALONE, Host
 from ..infinity.transformer import Infinity, InfinityConfig
 from ..infinity.window import KeyValues
@@ -120,7 +119,6 @@ def load_adapter(checkpoint: Checkpoint, backbone: Infinity, host: Host = STANDA
     )
 
 
-def save_adapter(path: Path, config: AdapterConfig, tensors: Mapping[str, Tensor]) -> None:
-    """Write peft's LoRA tensors and the `zero.N.weight` ones, with all that loading them needs."""
-    settings = {"format": FORMAT, "version": VERSION, "choices": CHOICES, "config": asdict(config)}
-    write_checkpoint(path, tensors, settings)
+def adapter_settings(config: AdapterConfig) -> dict[str, Any]:
+    """Return the metadata of an adapter's file: all that loading it needs."""
+    return {"format": FORMAT, "version": VERSION, "choices": CHOICES, "config": asdict(config)}

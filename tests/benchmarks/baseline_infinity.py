@@ -66,7 +66,7 @@ class BaselineInfinity:
         return pooled, self.linear("text_proj_for_ca.2", context), shared
 
     def block(self, index, x, prompt, table, cache, mask=None, terms=None, references=()):
-        """Run one block. `cache[index]` grows; `terms` are the condition stream's low-rank pairs."""
+        """Run one block. `cache[index]` grows; `terms` are an adapter's low-rank pairs."""
         name, (_, context, shared) = self.blocks[index], prompt
         gate1, gate2, scale1, scale2, shift1, shift2 = (shared + self.w[f"{name}.ada_gss"]).unbind(
             2

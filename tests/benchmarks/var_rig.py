@@ -83,6 +83,13 @@ def shrunk(operation, factor):
     return operation if factor == 1 else run
 
 
+def plain_adapter(adapter):
+    """Return an adapter's tensors as the baseline takes them."""
+    pairs = [(term.lora_A.weight * term.scaling, term.lora_B.weight) for term in adapter.terms]
+    terms = dict(zip(low_rank_targets(adapter.config.blocks), pairs, strict=True))
+    return terms, [layer.weight for layer in adapter.zero]
+
+
 class Rig:
     """`depth` cuts the transformer and T5, and `vae_cut` the VAE's sides. `scale` undoes both."""
 
@@ -141,13 +148,6 @@ class Rig:
                 )
         return self.adapters[kind]
 
-    def plain_adapter(self, kind):
-        """Return an adapter's tensors as the baseline takes them."""
-        adapter = self.adapter(kind)
-        pairs = [(term.lora_A.weight, term.lora_B.weight) for term in adapter.terms]
-        terms = dict(zip(low_rank_targets(adapter.config.blocks), pairs, strict=True))
-        return terms, [layer.weight for layer in adapter.zero]
-
     def inputs(self, case):
         quantiser = self.backbone.quantiser((case.ratio, 1))
         picture = draw_scene(0, self.backbone.canvas(quantiser)).picture
@@ -167,7 +167,9 @@ class Rig:
         model = VARModel(self.backbone, controls, Source(picture) if case.editing else None)
         height, width = picture.shape[-2:]
 
-        def run(runtime=runtime or Runtime(self.device)):
+        runtime = runtime or Runtime(self.device)
+
+        def run(runtime=runtime):
             options = {"image_guidance": case.image_guidance, "speed": case.speed}
             request = Request(
                 self.prompt(case), "", width, height, case.batch, self.runs, **options
@@ -231,7 +233,7 @@ class Rig:
             texts = [prompt] + [self.baseline.w["cfg_uncond"][: len(prompt)]] * (len(weights) - 1)
             texts = torch.stack(texts)[:, None].expand(-1, case.batch, -1, -1)
             conditions = [
-                (self.plain_adapter(kind), x[[0, 0, 1]].repeat_interleave(case.batch, 0))
+                (plain_adapter(self.adapter(kind)), x[[0, 0, 1]].repeat_interleave(case.batch, 0))
                 for kind, x in tokens.items()
             ]
             latent = self.baseline.sample(texts, weights, quantiser, choose, conditions)
@@ -240,7 +242,7 @@ class Rig:
         return run
 
     def their_training(self, quantiser, case):
-        terms, zero = self.plain_adapter("canny")
+        terms, zero = plain_adapter(self.adapter("canny"))
         terms = {name: [x.clone().requires_grad_() for x in pair] for name, pair in terms.items()}
         adapter = terms, [x.clone().requires_grad_() for x in zero]
         latents, texts = self.latents(quantiser, case)

@@ -3,9 +3,10 @@ import torch
 
 from ponderweaver.models.infinity.quantiser import Quantiser
 from ponderweaver.models.infinity.schedule import Schedule
-from ponderweaver.training.loop import Recipe
+from ponderweaver.training.loop import train
 from ponderweaver.training.objectives import ScaleBatch
-from ponderweaver.training.scaleweaver import ControlBatch, lora_plus, train_adapter
+from ponderweaver.training.recipe import Recipe
+from ponderweaver.training.scaleweaver import ControlBatch, lora_plus
 from tiny import new_objective, tiny_transformer
 
 RECIPE = Recipe(steps=4, batch_size=2, learning_rate=1e-3, save_every=2)
@@ -17,6 +18,10 @@ def batch_at(index):
     latents, conditions = torch.randn(2, 2, 32, 8, 8, generator=random)
     texts = [torch.randn(count, 512, generator=random) for count in (3, 5)]
     return ControlBatch(ScaleBatch(quantiser, latents, texts), conditions, torch.zeros(1, 32, 8, 8))
+
+
+def train_adapter(objective, batches, recipe, *rest):
+    train(objective, lora_plus(objective, recipe), batches, recipe, *rest)
 
 
 def fresh():
@@ -52,7 +57,7 @@ def test_a_cancelled_run_resumes_to_the_same_weights(tmp_path):
         train_adapter(fresh(), batch_at, RECIPE, tmp_path / "state.pt", cancel)
     resumed, steps = fresh(), []
     train_adapter(resumed, batch_at, RECIPE, tmp_path / "state.pt", lambda p: steps.append(p.step))
-    assert steps == [3, 4]
+    assert steps == [4]
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
 
@@ -66,5 +71,5 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_state(tmp_pa
     with pytest.raises(FloatingPointError, match="step 4"):
         train_adapter(fresh(), spoiled, RECIPE, tmp_path / "state.pt")
     state = torch.load(tmp_path / "state.pt", weights_only=True)
-    assert state["step"] == 2
+    assert len(state["losses"]) == 2
     assert all(tensor.isfinite().all() for tensor in state["weights"].values())

@@ -14,7 +14,7 @@ from ..flow import flow_loss
 from ..objectives import DROPOUT
 from .backbone import CONFIG, new_text_encoder
 from .infinity import save_text_encoder
-from .stage import Workspace, half_size
+from .stage import Workspace
 
 SHAPE = {
     "hidden_size": 160,
@@ -69,8 +69,6 @@ def train_flux(space: Workspace, new_flux: FluxFactory) -> None:
         return pool.get(*pool.choose(index, recipe.batch_size))
 
     space.run("flux", FluxObjective(denoiser, text), batch_at, recipe)
-    tensors = {
-        k.replace("_norm.weight", "_norm.scale"): x for k, x in half_size(denoiser.flux).items()
-    }
+    tensors = {key: tensor.bfloat16() for key, tensor in denoiser.tensors().items()}
     write_checkpoint(space.models / demo.FLUX, tensors, {"shape": SHAPE})
     save_text_encoder(text, space.models / demo.FLUX_TEXT_ENCODER)

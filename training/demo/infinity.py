@@ -15,6 +15,7 @@ from ...models.scaleweaver.adapter import AdapterConfig
 from ..objectives import ScaleBatch
 from ..scaleweaver import AdapterObjective, ControlBatch, lora_plus
 from . import backbone, tokeniser
+from .pool import ScenePool
 from .stage import HOST, PRECISION, Workspace, half_size
 
 
@@ -61,22 +62,31 @@ def train_transformer(space: Workspace) -> None:
     save_text_encoder(text, space.models / demo.TEXT_ENCODER)
 
 
-def train_demo_adapter(space: Workspace, kind: str, steps: int) -> None:
-    """Train one adapter on the frozen demo backbone."""
-    torch.manual_seed(0)
-    checkpoint = read_checkpoint(space.models / demo.TRANSFORMER)
-    transformer = load_transformer(checkpoint, PRECISION, HOST)
+def fit_adapter(
+    space: Workspace, name: str, objective: AdapterObjective, pool: ScenePool, steps: int
+) -> None:
+    """Train with the paper's optimiser, at a rate that suits a small model and a short run."""
     text = TextEncoder.load(space.models / demo.TEXT_ENCODER, torch.float32)
-    shape = transformer.config
-    config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind))
-    objective = AdapterObjective(transformer, config)
-    pool, recipe = space.pool(3000), space.recipe(steps, 8, 4e-3)
+    config, recipe = objective.config, space.recipe(steps, 8, 4e-3)
 
     def batch_at(index: int) -> ControlBatch:
         ratio, seeds = pool.choose(index, recipe.batch_size)
         captions, latents = pool.get(ratio, seeds)
-        pictures = ScaleBatch(pool.quantiser(ratio), latents, text(captions, shape.text_rows))
-        return ControlBatch(pictures, pool.get(ratio, seeds, kind)[1], pool.black(ratio))
+        texts = text(captions, config.backbone.text_rows)
+        pictures = ScaleBatch(pool.quantiser(ratio), latents, texts)
+        return ControlBatch(pictures, pool.get(ratio, seeds, config.kind)[1], pool.black(ratio))
 
-    space.run(f"adapter_{kind}", objective, batch_at, recipe, lora_plus(objective, recipe))
+    space.run(name, objective, batch_at, recipe, lora_plus(objective, recipe))
+
+
+def train_demo_adapter(space: Workspace, kind: str, steps: int) -> None:
+    """Train one adapter on the frozen demo backbone."""
+    torch.manual_seed(0)
+    transformer = load_transformer(
+        read_checkpoint(space.models / demo.TRANSFORMER), PRECISION, HOST
+    )
+    shape = transformer.config
+    config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind))
+    objective = AdapterObjective(transformer, config)
+    fit_adapter(space, f"adapter_{kind}", objective, space.pool(3000), steps)
     objective.save(space.models / demo.adapter_file(kind))

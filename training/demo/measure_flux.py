@@ -1,7 +1,5 @@
 """The demo FLUX's figures: every selection policy on unseen scenes."""
 
-import math
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -16,17 +14,17 @@ from ...models.ponder.control_net import ControlNet
 from ...models.ponder.guide import Guide
 from ...models.ponder.loading import load_control_net
 from ...models.ponder.miniature import LATENT_GAIN, flux_prompts
-from ...models.ponder.residuals import Step
 from ...models.preprocess import fidelity
 from ...models.routing import selection_map
+from ..flow import euler
 from ..ponder_variants import FourierGuide, RandomGuide, ReleasedRuleGuide
+from ..report import print_table, save_sheet, ssim
 from .flux import FluxFactory
 from .ponder import band
 from .pool import condition_map
-from .report import print_table, save_sheet, ssim, unseen_scenes
+from .scenes import unseen_scenes
 
 STEPS = 12
-STRENGTH = 0.8
 PARTED_KINDS = ("canny", "depth", "soft_edge")
 
 
@@ -62,15 +60,11 @@ class FluxStudy:
     ) -> tuple[Tensor, Tensor | None]:
         """Return the pictures, and the shares of the middle step."""
         torch.manual_seed(0)
-        x, middle = torch.randn(len(self.scenes), 16, 16, 16), None
-        guide = rule(net, given, x) if given.conditions else None
-        left, shift = torch.linspace(1, 0, STEPS + 1), math.exp(net.config.made_for.shift)
-        for index, (sigma, after) in enumerate(pairwise(shift * left / (shift * left + 1 - left))):
-            step = Step(x, sigma.expand(len(x)), *self.prompts)
-            guided = guide(step, [True] * len(given.conditions), STRENGTH) if guide else None
-            middle = guided.shares if guided and index == STEPS // 2 else middle
-            x = x + (after - sigma) * self.flux(step, guided.residuals if guided else None)
-        return torch.cat([self.vae.decode(part / LATENT_GAIN) for part in x.split(10)]), middle
+        noise = torch.randn(len(self.scenes), 16, 16, 16)
+        guide = rule(net, given, noise) if given.conditions else None
+        latents, shares = euler(self.flux, noise, self.prompts, guide, STEPS)
+        pictures = torch.cat([self.vae.decode(part / LATENT_GAIN) for part in latents.split(10)])
+        return pictures, shares[STEPS // 2] if shares else None
 
     def policies(self, file: Path) -> None:
         """Print every policy's scores with one control net."""

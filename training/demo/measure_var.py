@@ -16,14 +16,15 @@ from ...models.depth import DepthEstimator
 from ...models.generation import NO_CONDITIONS, VARModel, generate
 from ...models.host import Runtime
 from ...models.infinity.source import Source
+from ...models.infinity.speed import SPEEDS
 from ...models.precision import FULL
 from ...models.preprocess import fidelity
 from ...models.request import Request
 from ...models.scaleweaver.adapter import load_adapter
 from ...models.scaleweaver.control import Control
+from ..report import print_table, save_sheet, ssim
 from .pool import condition_map
-from .report import print_table, save_sheet, ssim, unseen_scenes
-from .scenes import COLOURS, Scene
+from .scenes import COLOURS, Scene, unseen_scenes
 
 VAR_POLICIES = ("content", "blend", "sum")
 
@@ -60,6 +61,7 @@ class VARStudy:
         given: ConditionSet = NO_CONDITIONS,
         source: Source | None = None,
         prompt: Callable[[Scene], str] = lambda scene: scene.caption,
+        speed: str = Request.speed,
     ) -> Tensor:
         """Return the pictures. Conditions and sources hold one entry per scene."""
         kinds = {condition.kind for condition in given.conditions}
@@ -69,7 +71,7 @@ class VARStudy:
             start = source.for_picture(index) if source else None
             if start and start.prompt:
                 start = replace(start, prompt=scene.caption)
-            request = Request(prompt(scene), seed=index)
+            request = Request(prompt(scene), seed=index, speed=speed)
             pictures.append(
                 generate(replace(model, source=start), request, Runtime(), own).pictures
             )
@@ -89,7 +91,7 @@ class VARStudy:
     def adapters(self, kinds: Sequence[str] = demo.ADAPTER_KINDS) -> None:
         """Each adapter against the same model without it."""
         depth = DepthEstimator.load(self.models / demo.DEPTH) if "depth" in kinds else None
-        rows, sheet = [], {}
+        rows, sheet = [], dict[str, Tensor]()
         for kind in kinds:
             maps = self.maps(kind)
             drawn = self.draw(ConditionSet((Condition(kind, maps),)))
@@ -102,6 +104,18 @@ class VARStudy:
                 save_sheet(self.sheets / "canny.jpg", lines)
         print_table(["Adapter", "Measure", "Without", "With", "Colour right"], rows)
         save_sheet(self.sheets / "adapters.jpg", sheet)
+
+    def speeds(self) -> None:
+        """What each preset costs against the exact picture of the same seed, with edge control."""
+        edges = self.maps("canny")
+        drawn = {x: self.draw(ConditionSet((Condition("canny", edges),)), speed=x) for x in SPEEDS}
+        rows = []
+        for speed, pictures in drawn.items():
+            psnr = 10 * (255**2 / measures.squared_error(pictures, drawn["exact"]).mean()).log10()
+            rows.append(
+                [speed, psnr.item(), fidelity("canny", pictures, edges).scores.mean().item()]
+            )
+        print_table(["Speed", "PSNR", "Edge F1"], rows)
 
     def routing(self) -> None:
         """Two conditions that each show half of the scene; then two whole ones, with no masks."""

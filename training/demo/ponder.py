@@ -37,6 +37,7 @@ CONFIG = ControlNetConfig(
     made_for=MadeFor(side=128, text_tokens=0),
 )
 RELEASED_RULE = replace(CONFIG, aligned=False, zero_output=False, selector_width=0)
+PATCH_ODDS = {2: 0.85, 4: 0.1, 8: 0.05}
 RELEASED_RULE_FILE = "released_rule.safetensors"
 
 
@@ -57,9 +58,15 @@ def _partly(hint: Tensor, random: np.random.Generator) -> Tensor:
     return hint * band(size, angle, start, start + random.uniform(0.33, 0.7))
 
 
-def _train(
-    space: Workspace, new_flux: FluxFactory, config: ControlNetConfig, steps: int, file: Path
+def fit_control_net(
+    space: Workspace,
+    new_flux: FluxFactory,
+    config: ControlNetConfig,
+    steps: int,
+    file: Path,
+    patch_odds: dict[int, float] = PATCH_ODDS,
 ) -> None:
+    """Train a control net on the frozen demo FLUX, and write it."""
     torch.manual_seed(0)
     checkpoint = read_checkpoint(space.models / demo.FLUX)
     flux = new_flux(checkpoint.settings["shape"], checkpoint.tensors).requires_grad_(False)
@@ -80,7 +87,7 @@ def _train(
             if net.selector and not alone and kind != "pose":
                 maps = [_partly(hint, random) for hint in maps]
             conditions.append(Condition(kind, torch.cat(maps)))
-        patch_size = int(random.choice([2, 4, 8], p=[0.85, 0.1, 0.05]))
+        patch_size = int(random.choice(list(patch_odds), p=list(patch_odds.values())))
         chosen = ConditionSet(tuple(conditions), patch_size)
         return PonderBatch(LATENT_GAIN * latents, *flux_prompts(text, captions), chosen)
 
@@ -91,9 +98,9 @@ def _train(
 
 def train_control_net(space: Workspace, new_flux: FluxFactory) -> None:
     """Train the control net that ships."""
-    _train(space, new_flux, CONFIG, 4500, space.models / demo.CONTROL_NET)
+    fit_control_net(space, new_flux, CONFIG, 4500, space.models / demo.CONTROL_NET)
 
 
 def train_released_rule(space: Workspace, new_flux: FluxFactory) -> None:
     """Train a control net as the released code would. It stays with the training states."""
-    _train(space, new_flux, RELEASED_RULE, 1500, space.states / RELEASED_RULE_FILE)
+    fit_control_net(space, new_flux, RELEASED_RULE, 1500, space.states / RELEASED_RULE_FILE)

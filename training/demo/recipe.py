@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ...models import demo
-from . import depth, flux, infinity, ponder
+from . import ablations, depth, flux, infinity, ponder
 from .measure_flux import FluxStudy
 from .measure_var import VARStudy
 from .stage import Workspace
@@ -39,7 +39,7 @@ def stages(space: Workspace, new_flux: flux.FluxFactory) -> Parts:
 
 
 def tables(space: Workspace, new_flux: flux.FluxFactory, scenes: int, sheets: Path) -> Parts:
-    """Return what prints each table. `released-rule` needs that stage's file."""
+    """Return what prints each table. `released-rule` needs that stage; ablations train."""
     var = cache(lambda: VARStudy(space.models, scenes, sheets))
     on_flux = cache(lambda: FluxStudy(space.models, new_flux, scenes, sheets))
     return {
@@ -47,6 +47,11 @@ def tables(space: Workspace, new_flux: flux.FluxFactory, scenes: int, sheets: Pa
         "routing": lambda: var().routing(),
         "conflict": lambda: var().conflict(),
         "editing": lambda: var().editing(),
+        "speeds": lambda: var().speeds(),
+        "adapter-ablations": lambda: ablations.adapter_ablations(space, var()),
+        "control-net-ablations": lambda: ablations.control_net_ablations(
+            space, new_flux, on_flux()
+        ),
         "policies": lambda: on_flux().policies(space.models / demo.CONTROL_NET),
         "released-rule": lambda: on_flux().policies(space.states / ponder.RELEASED_RULE_FILE),
     }

@@ -98,3 +98,8 @@ def draw_scene(seed: int, size: tuple[int, int] = (128, 128)) -> Scene:
     depth = (depth - depth.min()) / (depth.max() - depth.min())
     maps = (torch.from_numpy(x).float().expand(1, 3, -1, -1) for x in (picture, depth, pose))
     return Scene(caption, str(colour), next(maps), next(maps), next(maps), torch.from_numpy(mask))
+
+
+def unseen_scenes(count: int) -> list[Scene]:
+    """Return scenes that no stage trains on."""
+    return [draw_scene(FIRST_UNSEEN + index) for index in range(count)]

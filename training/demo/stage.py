@@ -1,6 +1,5 @@
 """What the stages of the demo recipe share."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,9 @@ from ...models.checkpoints import read_checkpoint
 from ...models.host import Host
 from ...models.infinity.loading import load_vae
 from ...models.precision import Precision
-from ..loop import Progress, Recipe, train
+from ..job import describe
+from ..loop import Progress, train
+from ..recipe import Recipe
 from .pool import ScenePool
 
 HOST = Host(attention=plain_attention)
@@ -59,15 +60,10 @@ class Workspace:
         """Train one stage, by default with Muon, which needs the fewest steps at this size."""
         trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         optimizer = optimizer or Muon(trained, lr=recipe.learning_rate, weight_decay=0.01)
-        losses: list[float] = []
 
         def report(progress: Progress) -> None:
-            losses.append(progress.loss)
             if progress.step % REPORT_EVERY == 0:
-                loss, minutes = statistics.fmean(losses[-REPORT_EVERY:]), progress.seconds_left / 60
-                print(
-                    f"{name} {progress.step}/{progress.steps}: {loss:.4f}, {minutes:.1f} min left"
-                )
+                print(f"{name}: {describe(progress)}", flush=True)
 
         train(objective, optimizer, batch_at, recipe, self.states / f"{name}.pt", report)
 

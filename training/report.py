@@ -9,17 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from ...kernels.pictures import resize
-from ...models.files import to_pillow
-from .scenes import FIRST_UNSEEN, Scene, draw_scene
+from ..kernels.pictures import resize
+from ..models.files import to_pillow
 
 SHEET_COLUMNS = 8
 LABEL_WIDTH = 120
-
-
-def unseen_scenes(count: int) -> list[Scene]:
-    """Return scenes that no stage trains on."""
-    return [draw_scene(FIRST_UNSEEN + index) for index in range(count)]
 
 
 def ssim(pictures: Tensor, truths: Tensor) -> float:
@@ -27,12 +21,19 @@ def ssim(pictures: Tensor, truths: Tensor) -> float:
     return float(structural_similarity_index_measure(pictures, truths, data_range=1.0))
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Return a table, with numbers to three decimals, or to none from 100 up."""
+
+    def line(row: Sequence[object]) -> str:
         cells = (f"{x:.{0 if x >= 100 else 3}f}" if isinstance(x, float) else str(x) for x in row)
-        print("| " + " | ".join(cells) + " |")
-    print()
+        return "| " + " | ".join(cells) + " |\n"
+
+    return "".join(map(line, (header, ["---"] * len(header), *rows)))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table."""
+    print(markdown_table(header, rows), flush=True)
 
 
 def save_sheet(path: Path, rows: Mapping[str, Tensor], side: int = 128) -> None:

@@ -1,0 +1,76 @@
+"""A FLUX, its text encoders and its VAE from the host, as the trainer and evaluation take them."""
+
+from pathlib import Path
+from typing import Any
+
+import comfy.latent_formats
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import torch
+from torch import Tensor
+
+from ..kernels.attention import torch_attention
+from ..models import demo
+from ..models.checkpoints import read_checkpoint
+from ..models.ponder.control_net import MadeFor
+from ..training.flow import FluxParts
+from . import sockets
+from .demo import DemoCLIP, DemoVAE
+from .flux import TrainingFlux, training_flux
+from .ponder_inputs import encode_prompt
+from .ponder_patch import check_is_flux
+
+DEMO_SIDE = 128
+
+
+def _denoiser(path: Path | None, fp8: bool) -> TrainingFlux:
+    if path is None:
+        checkpoint = read_checkpoint(demo.FOLDER / demo.FLUX)
+        return training_flux(checkpoint.settings["shape"], checkpoint.tensors, torch_attention)
+    options = {"dtype": torch.float8_e4m3fn} if fp8 else {}
+    flux = comfy.sd.load_diffusion_model(str(path), options).model.diffusion_model
+    check_is_flux(flux)
+    return TrainingFlux(flux, torch_attention, recompute=True)
+
+
+def flux_parts(path: Path | None, clip: Any, vae: Any, fp8: bool = False) -> FluxParts:
+    """Load a FLUX file, or for None the demo FLUX, apart from any copy that the host has loaded."""
+    scaling = comfy.latent_formats.Flux()
+
+    # The host's own models are inference tensors, and what leaves them must not be.
+    def read(prompt: str) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode():
+            ((context, extras),) = encode_prompt(clip, prompt, MadeFor.guidance)
+        return context.clone(), extras["pooled_output"].clone()
+
+    def encode(picture: Tensor) -> Tensor:
+        with torch.inference_mode():
+            latent = vae.encode(sockets.to_image(picture))
+        return scaling.process_in(latent.clone())
+
+    def decode(latent: Tensor) -> Tensor:
+        with torch.inference_mode():
+            image = vae.decode(scaling.process_out(latent))
+        return sockets.from_image(image.clone())
+
+    def release() -> None:
+        with torch.inference_mode():
+            comfy.model_management.unload_all_models()
+
+    name, side = (path.name, MadeFor.side) if path else (demo.NAME, DEMO_SIDE)
+    return FluxParts(name, _denoiser(path, fp8), read, encode, decode, release, side)
+
+
+def flux_parts_from_files(
+    flux: Path | None, text_encoders: list[Path], vae: Path | None, fp8: bool
+) -> FluxParts:
+    """Load everything from files, with no server."""
+    if flux is None:
+        return flux_parts(None, DemoCLIP(), DemoVAE())
+    if len(text_encoders) != 2 or vae is None:
+        raise ValueError("FLUX needs --vae, and --text-encoder twice: for CLIP-L and for T5-XXL.")
+    with torch.inference_mode():
+        clip = comfy.sd.load_clip(list(map(str, text_encoders)), clip_type=comfy.sd.CLIPType.FLUX)
+        decoder = comfy.sd.VAE(comfy.utils.load_torch_file(str(vae), safe_load=True))
+    return flux_parts(flux, clip, decoder, fp8)

@@ -1,0 +1,201 @@
+"""Examples as tensors: checked, encoded once into a disk cache, and batched by aspect ratio."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..kernels.pictures import Frame, Size, digest
+from ..models.checkpoints import write_checkpoint
+from ..models.conditions import KINDS
+from ..models.files import read_picture, write_picture
+from ..models.preprocess import DERIVED_KINDS, Estimator, make_condition
+from ..models.recent import Recent
+from .examples import Example, refuse
+
+BLUR_RADII = (1, 10)
+# Given what is being done, how many are done, and of how many. It may raise, to cancel.
+Status = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Encoders:
+    """A backbone's side of the data. `canvas` gives the size of a picture's bucket."""
+
+    canvas: Callable[[Size], Size]
+    text: Callable[[str], dict[str, Tensor]]
+    picture: Callable[[Tensor], Tensor]
+    condition: Callable[[Tensor], Tensor]
+    draw: Callable[[str, int], Tensor]
+
+
+def _name(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _stamp(example: Example) -> object:
+    files = [path for path in (example.picture, *example.maps.values()) if path]
+    return [(str(x.resolve()), x.stat().st_size, x.stat().st_mtime_ns) for x in files]
+
+
+def check_examples(
+    examples: Sequence[Example], kinds: Sequence[str], has_depth: bool, status: Status
+) -> list[Size | None]:
+    """Decode every file before any long work begins. Return the pictures' sizes."""
+    derivable = {kind for kind in DERIVED_KINDS if kind != "depth" or has_depth}
+    faults, sizes = [], list[Size | None]()
+    for index, example in enumerate(examples):
+        status("Checking pictures", index, len(examples))
+        for kind in set(kinds) - derivable - set(example.maps):
+            remedy = "Supply it, or a depth model" if kind == "depth" else "Supply it"
+            faults.append(f"{example.picture or example.caption} has no {kind} map. {remedy}.")
+        try:
+            height, width = read_picture(example.picture).shape[-2:] if example.picture else (0, 0)
+            sizes.append((height, width) if example.picture else None)
+            for path in (example.maps[kind] for kind in kinds if kind in example.maps):
+                rows, columns = read_picture(path).shape[-2:]
+                if abs(rows * width / (columns * height) - 1) > 0.05:
+                    faults.append(f"{path} has another shape than its picture, {example.picture}.")
+        except ValueError as error:
+            faults.append(str(error))
+    refuse(faults)
+    return sizes
+
+
+def load_example(
+    example: Example,
+    canvas: Size,
+    kinds: Iterable[str],
+    settings: dict[str, float] | None = None,
+    depth: Estimator | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return a picture cropped to the canvas, and its maps: those supplied, or else derived."""
+    assert example.picture
+    frame = Frame(canvas, canvas)
+    picture = frame.place(read_picture(example.picture))
+    return picture, {
+        kind: frame.place(read_picture(example.maps[kind]), KINDS[kind].thin_lines)
+        if kind in example.maps
+        else make_condition(kind, picture, settings, depth)
+        for kind in kinds
+    }
+
+
+class Dataset:
+    """Holds file names only, so its memory does not grow with the pictures.
+
+    Encoders are told apart by what they make of a probe, so a cache never serves another model.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        kinds: Sequence[str],
+        encoders: Encoders,
+        depth: Estimator | None,
+        cache: Path,
+        status: Status,
+    ) -> None:
+        self.cache, self.status = cache, status
+        sizes = check_examples(examples, kinds, depth is not None, status)
+        canvases = [encoders.canvas(size or (1, 1)) for size in sizes]
+        self.texts = self._encode_texts([example.caption for example in examples] + [""], encoders)
+
+        probe = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+        derives_depth = depth and "depth" in kinds and any("depth" not in x.maps for x in examples)
+        results = [encoders.picture(probe), encoders.condition(probe)]
+        model = self._identify([*results, depth(probe)] if depth and derives_depth else results)
+        self.examples = examples = self._draw_missing(examples, encoders)
+
+        def encode(index: int) -> dict[str, Tensor]:
+            radius = {"radius": np.random.default_rng(index).uniform(*BLUR_RADII)}
+            picture, maps = load_example(examples[index], canvases[index], kinds, radius, depth)
+            encoded = {kind: encoders.condition(hint) for kind, hint in maps.items()}
+            return encoded | {"latent": encoders.picture(picture)}
+
+        keys = [
+            _name(model, sorted(kinds), size, _stamp(x))
+            for x, size in zip(examples, canvases, strict=True)
+        ]
+        self.pictures = self._fill("Encoding pictures", keys, encode)
+        self.canvases = canvases
+        self.identity = _name(self.texts, self.pictures)
+        self._epochs: Recent[list[list[int]]] = Recent(2)
+
+    def _identify(self, results: Iterable[Tensor]) -> str:
+        return broadcast_object_list([_name([digest(x.float().cpu()) for x in results])])[0]
+
+    def _share(self, doing: str, files: Sequence[Path], write: Callable[[int], None]) -> None:
+        """Write the missing files, each process its own part of them."""
+        state, first = PartialState(), {file: i for i, file in reversed(list(enumerate(files)))}
+        own = sorted(first.values())[state.process_index :: state.num_processes]
+        for done, index in enumerate(own):
+            self.status(doing, done, len(own))
+            if not files[index].exists():
+                with torch.no_grad():
+                    write(index)
+        state.wait_for_everyone()
+
+    def _fill(
+        self, doing: str, keys: list[str], encode: Callable[[int], dict[str, Tensor]]
+    ) -> list[str]:
+        files = [self._file(key) for key in keys]
+        self._share(doing, files, lambda index: write_checkpoint(files[index], encode(index), {}))
+        return keys
+
+    def _file(self, key: str, suffix: str = ".safetensors") -> Path:
+        return self.cache / key[:2] / (key + suffix)
+
+    def _encode_texts(self, captions: list[str], encoders: Encoders) -> list[str]:
+        model = self._identify(encoders.text("a red ball").values())
+        keys = [_name(model, caption) for caption in captions]
+        return self._fill("Encoding captions", keys, lambda index: encoders.text(captions[index]))
+
+    def _draw_missing(self, examples: Sequence[Example], encoders: Encoders) -> Sequence[Example]:
+        """Have the backbone draw a picture for each bare prompt."""
+        if all(example.picture for example in examples):
+            return examples
+        model = self._identify([encoders.draw("a red ball", 0)])
+        files = [self._file(_name(model, i, x.caption), ".png") for i, x in enumerate(examples)]
+
+        def draw(index: int) -> None:
+            write_picture(files[index], encoders.draw(examples[index].caption, index)[0])
+
+        self._share("Drawing pictures", files, draw)
+        return [
+            replace(example, picture=file) for example, file in zip(examples, files, strict=True)
+        ]
+
+    def text(self, index: int) -> dict[str, Tensor]:
+        """Return an example's text features; for -1, those of the empty prompt."""
+        return load_file(self._file(self.texts[index]))
+
+    def picture(self, index: int) -> dict[str, Tensor]:
+        """Return an example's `latent`, and each kind's encoded map."""
+        return load_file(self._file(self.pictures[index]))
+
+    def members(self, piece: int, size: int, seed: int) -> list[int]:
+        """Return the examples of a run's nth batch. They share a bucket, and each epoch has all."""
+
+        def shuffled(epoch: int) -> list[list[int]]:
+            random, buckets = np.random.default_rng([seed, epoch]), defaultdict(list)
+            for index in random.permutation(len(self.canvases)).tolist():
+                buckets[self.canvases[index]].append(index)
+            # A bucket's last batch is filled from its start.
+            batches = [
+                [bucket[(start + i) % len(bucket)] for i in range(size)]
+                for bucket in buckets.values()
+                for start in range(0, len(bucket), size)
+            ]
+            return [batches[i] for i in random.permutation(len(batches))]
+
+        epoch, place = divmod(piece, len(self._epochs.get((0, size, seed), lambda: shuffled(0))))
+        return self._epochs.get((epoch, size, seed), lambda: shuffled(epoch))[place]

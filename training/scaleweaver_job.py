@@ -1,0 +1,103 @@
+"""From a user's pictures to a ScaleWeaver adapter."""
+
+from dataclasses import asdict, replace
+
+import torch
+from accelerate import PartialState
+from torch import Tensor
+
+from ..kernels.conditions import default_settings
+from ..models.checkpoints import Checkpoint
+from ..models.generation import VARModel, generate
+from ..models.host import Runtime
+from ..models.infinity.backbone import Backbone, BackboneFiles
+from ..models.infinity.schedule import BUDGETS
+from ..models.infinity.speed import PUBLISHED_SCALES
+from ..models.precision import Precision, training_type
+from ..models.request import Request
+from ..models.scaleweaver.adapter import AdapterConfig, adapter_settings, load_adapter
+from ..models.scaleweaver.control import Control
+from .dataset import Dataset, Encoders, load_example
+from .examples import find_examples
+from .job import Job, Outcome, Watcher
+from .objectives import ScaleBatch
+from .scaleweaver import AdapterObjective, ControlBatch, lora_plus
+
+# Up to this many scales, keeping every activation costs little.
+SCALES_WITHOUT_RECOMPUTE = 7
+
+
+def coarse_scales(budget: str) -> int:
+    """Return how many scales the low-memory recipe trains on: 11 of 13, or the same share."""
+    return round(BUDGETS[budget] * 11 / PUBLISHED_SCALES)
+
+
+def _encoders(backbone: Backbone, runtime: Runtime) -> Encoders:
+    def encode(picture: Tensor) -> Tensor:
+        return backbone.encode(picture, runtime).to(backbone.vae.dtype)
+
+    def draw(prompt: str, seed: int) -> Tensor:
+        return generate(VARModel(backbone), Request(prompt, seed=seed), runtime).pictures
+
+    return Encoders(
+        canvas=lambda size: backbone.canvas(backbone.quantiser(size)),
+        text=lambda prompt: {"text": backbone.features(prompt, runtime).to(backbone.vae.dtype)},
+        picture=encode,
+        condition=encode,
+        draw=draw,
+    )
+
+
+def train_scaleweaver(
+    files: BackboneFiles,
+    kind: str,
+    job: Job,
+    watcher: Watcher,
+    rank: int = AdapterConfig.rank,
+    low_memory: bool = False,
+) -> Outcome:
+    """Train on a backbone loaded for this run alone."""
+    with job.claimed():
+        examples, device = find_examples(job.data), PartialState().device
+        runtime, compute = Runtime(device), training_type(device)
+        job = replace(job, recipe=replace(job.recipe, bfloat16=compute == torch.bfloat16))
+        backbone = Backbone.load(files, Precision.named("fp8" if low_memory else "auto", compute))
+        data = Dataset(
+            examples, [kind], _encoders(backbone, runtime), job.depth, job.cache, watcher.status
+        )
+        quantisers = {canvas: backbone.quantiser(canvas) for canvas in set(data.canvases)}
+        blacks = {size: backbone.encode(torch.zeros(1, 3, *size), runtime) for size in quantisers}
+        first = data.examples[0]
+        hint = load_example(first, data.canvases[0], [kind], depth=job.depth)[1][kind]
+        backbone.features(first.caption, runtime)
+        backbone.text.cpu()
+        backbone.vae.cpu()
+
+        shape = backbone.transformer.config
+        config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind), rank, rank)
+        scales = coarse_scales(files.budget) if low_memory else 0
+        recompute = BUDGETS[files.budget] > SCALES_WITHOUT_RECOMPUTE
+        torch.manual_seed(job.recipe.seed)
+        objective = AdapterObjective(backbone.transformer, config, scales, recompute)
+
+        def batch_at(index: int) -> ControlBatch:
+            members = data.members(index, job.recipe.piece_size, job.recipe.seed)
+            canvas, pictures = data.canvases[members[0]], [data.picture(i) for i in members]
+            latents, conditions = (
+                torch.cat([x[name] for x in pictures]).to(device, torch.float32)
+                for name in ("latent", kind)
+            )
+            batch = ScaleBatch(quantisers[canvas], latents, [data.text(i)["text"] for i in members])
+            return ControlBatch(batch, conditions, blacks[canvas].to(device))
+
+        def sample() -> Tensor:
+            now = Checkpoint(job.out.name, objective.tensors(), adapter_settings(config))
+            model = VARModel(backbone, (Control(load_adapter(now, backbone.transformer), hint),))
+            picture = generate(model, Request(first.caption), runtime).pictures
+            backbone.vae.cpu()
+            return torch.cat([hint, picture], dim=-1)
+
+        identity = asdict(config) | {"data": data.identity, "low_memory": low_memory}
+        identity["transformer"] = files.transformer.name
+        optimizer = lora_plus(objective, job.recipe)
+        return job.run(objective, optimizer, batch_at, identity, objective.save, sample, watcher)
