@@ -8,7 +8,7 @@ RUN := PYTHONPATH=$(CURDIR)/tests/support $(BIN)/python -P
 READY := .venv/ready
 export COMFYUI_PATH ?= $(CURDIR)/.venv/comfyui
 
-.PHONY: setup test lint demo serve parity test-real-size bench retrain
+.PHONY: setup browser test lint demo serve parity test-slow bench retrain
 
 setup: $(READY)
 
@@ -25,11 +25,16 @@ lint: $(READY)
 	mkdir -p .venv/typed && ln -sfn $(CURDIR) .venv/typed/ponderweaver
 	cd .venv/typed && $(BIN)/mypy --config-file ponderweaver/pyproject.toml -p ponderweaver
 
-test: lint
-	$(RUN) -m pytest -m 'not real_size'
+# The browser tests take the system's Chromium, and else Playwright's own.
+browser: $(READY)
+	command -v chromium || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| $(BIN)/playwright install chromium
 
-test-real-size: $(READY)
-	$(RUN) -m pytest -m real_size
+test: lint browser
+	$(RUN) -m pytest -m 'not slow'
+
+test-slow: $(READY)
+	$(RUN) -m pytest -m slow -rP
 
 parity: $(READY)
 	$(RUN) -m pytest tests/parity -v --cases='$(CASES)' $(if $(K),-k '$(K)')

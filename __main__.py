@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .commands import evaluate, generate, retrain, train
+from .commands import evaluate, generate, retrain, train, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. A fault in what the user gave ends it with a message and status 2."""
     parser = argparse.ArgumentParser("ponderweaver", description="Controlled text-to-image.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (generate, train, evaluate, retrain):
+    for module in (generate, train, evaluate, verify, retrain):
         module.add_commands(commands)
     options = parser.parse_args(arguments)
     try:

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 METHODS = ("scaleweaver", "pixelponder")
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Add the options that name a backbone's files."""
     add = parser.add_argument
-    add("--model", required=True, help=f"'{demo.NAME}', or the backbone's file or shard folder")
+    add("--model", required=required, help=f"'{demo.NAME}', or the backbone's file or shard folder")
     add("--vae", type=Path, help="default: found beside the model")
     add("--text-encoder", type=Path, action="append", default=[], help="default: found likewise")
     add("--download", action="store_true", help="fetch a released VAE or text encoder if missing")

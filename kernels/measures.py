@@ -40,3 +40,8 @@ def squared_error(found: Tensor, wanted: Tensor) -> Tensor:
 def error_overlay(found: Tensor, wanted: Tensor) -> Tensor:
     """Colour each pixel red by its error; half the range is full red."""
     return F.pad((2 * (found - wanted).abs().amax(1, keepdim=True)).clamp(0, 1), (0, 0, 0, 0, 0, 2))
+
+
+def psnr(found: Tensor, wanted: Tensor) -> float:
+    """Return the peak signal-to-noise ratio over a whole batch, in decibels."""
+    return -10 * (found - wanted).square().mean().log10().item()

@@ -12,6 +12,7 @@ import torch
 from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
+from ..kernels.attention import torch_attention
 from ..kernels.pictures import resize
 from ..models.files import to_pillow
 from ..models.host import Host, Runtime
@@ -23,9 +24,12 @@ STREAMING_BYTES = 1 << 30
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    # On the CPU the host would pick its chunked attention, which is slower than torch's own.
-    chosen = attention.attention_pytorch if query.is_cpu else attention.optimized_attention
-    return chosen(query, key, value, query.shape[1], mask=mask, skip_reshape=True)
+    # On the CPU the host would pick its sub-quadratic attention, which is slower.
+    if query.is_cpu:
+        return torch_attention(query, key, value, mask)
+    return attention.optimized_attention(
+        query, key, value, query.shape[1], mask=mask, skip_reshape=True
+    )
 
 
 HOST = Host(comfy.ops.manual_cast.Linear, comfy.ops.manual_cast.Conv2d, _attend)

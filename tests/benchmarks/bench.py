@@ -36,8 +36,9 @@ COLUMNS = ["Cold s", "Warm s", "Text", "Transformer", "VAE", "TFLOP/s", "Peak GB
 
 
 class Bench:
-    def __init__(self, device, precision):
-        self.device, self.precision = device, precision
+    def __init__(self, device, precision_name):
+        self.device, self.precision_name = device, precision_name
+        self.precision = Precision.named(precision_name, torch.bfloat16)
         self.cut = device.type != "cuda"
         self.rigs, self.summary = {}, {}
 
@@ -135,18 +136,24 @@ class Bench:
         )
         self.summary["ponder_speedup"] = rows["baseline"][0] / rows["default"][0]
 
+    def nodes(self):
+        from node_cost import best_seconds
+
+        direct, served = best_seconds(self.precision, self.precision_name)
+        print_table(["Direct s", "In the server s", "Ratio"], [[direct, served, served / direct]])
+
     def memory(self):
         print_table(["Computed at 1024 px", "Weights GB", "Working GB", "Peak GB"], memory.table())
 
 
 def main(arguments=None):
-    parts = ("headline", "survey", "ponder", "growth", "memory")
+    parts = ("headline", "survey", "ponder", "growth", "memory", "nodes")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: the first three")
     parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
     options = parser.parse_args(arguments)
     device = choose_device()
-    bench = Bench(device, Precision.named(options.precision, torch.bfloat16))
+    bench = Bench(device, options.precision)
     name = platform.machine() if bench.cut else torch.cuda.get_device_name()
     print(f"{device}, {name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     if bench.cut:

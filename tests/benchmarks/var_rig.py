@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 from baseline_infinity import BaselineInfinity, BaselineVAE, draw_bits
 from instruments import random_tensors
 from ponderweaver.kernels.conditions import PREPROCESSORS
-from ponderweaver.models import demo
 from ponderweaver.models.checkpoints import Checkpoint
 from ponderweaver.models.generation import VARModel, generate
 from ponderweaver.models.host import Runtime
@@ -26,11 +24,11 @@ from ponderweaver.models.scaleweaver.stream import low_rank_targets
 from ponderweaver.training.demo.scenes import draw_scene
 from ponderweaver.training.objectives import ScaleBatch, bitwise_loss, flip_bits
 from ponderweaver.training.scaleweaver import AdapterObjective, ControlBatch
+from released_files import wide_t5
 from weights import key_list
 
 MODELS = {"2B": ("infinity_2b", "vae_d32", 32), "8B": ("infinity_8b", "vae_d14_patchify", 40)}
 T5_DEPTH = 24
-FLAN_T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_heads": 32}
 KINDS = ("canny", "sketch", "grey")
 
 
@@ -100,10 +98,8 @@ class Rig:
         self.vae_tensors = random_tensors(key_list(f"keys_{vae_name}"), device, self.dtype)
         transformer = load_transformer(Checkpoint(name, self.tensors), precision)
         vae = load_vae(Checkpoint(vae_name, self.vae_tensors), precision)
-        sizes = FLAN_T5_XL | {"num_layers": 1 if depth else T5_DEPTH, "vocab_size": 64}
         with torch.device(device):
-            encoder = T5EncoderModel(T5Config(**sizes, feed_forward_proj="gated-gelu"))
-        tokenizer = AutoTokenizer.from_pretrained(demo.FOLDER / demo.TEXT_ENCODER)
+            tokenizer, encoder = wide_t5(1 if depth else T5_DEPTH)
         text = TextEncoder(tokenizer, encoder.to(self.dtype)).requires_grad_(False).eval()
         self.backbone = Backbone(
             transformer, vae, text, budget, token_patch(transformer, vae, ("", ""))

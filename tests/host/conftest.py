@@ -6,7 +6,9 @@ from workflows import Graph
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("comfyui")) as started:
+    base = tmp_path_factory.mktemp("comfyui")
+    (base / "extra_model_paths.yaml").write_text(f"other:\n  infinity: {base / 'elsewhere'}\n")
+    with running(base) as started:
         yield started
 
 

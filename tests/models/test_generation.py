@@ -205,3 +205,35 @@ def test_per_scale_values_as_people_type_them(text):
 def test_ambiguous_per_scale_values_are_refused(text):
     with pytest.raises(ValueError, match="decimal point"):
         parse_per_scale(text, "guidance")
+
+
+@pytest.mark.parametrize(("width", "height"), [(1544, 1544), (1600, 1144), (64, 64)])
+def test_the_model_draws_at_its_budget_whatever_the_size(
+    draw, demo_backbone, monkeypatch, width, height
+):
+    cells, decode = [], demo_backbone.vae.decode
+    monkeypatch.setattr(
+        demo_backbone.vae, "decode", lambda x: cells.append(x[0, 0].numel()) or decode(x)
+    )
+    assert draw(width=width, height=height).shape == (1, 3, height, width)
+    assert cells == [16 * 16 if width == height else 18 * 24]
+
+
+def test_the_run_after_running_out_of_memory_is_right(draw, control, demo_backbone, monkeypatch):
+    def exhausted(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    edges = control()
+    for layer in (edges.adapter.terms[3], demo_backbone.transformer.blocks[4].expand):
+        with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
+            patch.setattr(layer, "forward", exhausted)
+            draw(edges)
+    assert torch.equal(draw(edges), draw(control()))
+
+
+def test_an_overflow_is_an_error_and_never_a_black_picture(draw, demo_backbone, monkeypatch):
+    monkeypatch.setattr(
+        demo_backbone.transformer.blocks[1].contract, "forward", lambda x: x[..., :192] * torch.inf
+    )
+    with pytest.raises(FloatingPointError, match="precision bf16 or fp32"):
+        draw()

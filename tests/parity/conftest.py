@@ -22,7 +22,7 @@ def pytest_generate_tests(metafunc):
                     pytest.param(
                         (folder, name),
                         id=f"{family}-{name}",
-                        marks=[pytest.mark.real_size] if _is_real_size(case) else [],
+                        marks=[pytest.mark.slow] if _is_real_size(case) else [],
                     )
                     for name, case in cases.items()
                 ],

@@ -22,16 +22,17 @@ class WorkflowError(Exception):
     """The server refused a workflow, or one of its nodes failed."""
 
 
-def command(base, port):
+def command(base, port, pack=ROOT):
     """Return the command that serves from a base folder, which holds models and outputs."""
     link = base / "custom_nodes" / "Ponder-Weaver"
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
-    link.symlink_to(ROOT)
+    link.symlink_to(pack)
     return [
         *(sys.executable, str(COMFYUI / "main.py"), "--listen", "127.0.0.1", "--port", str(port)),
         *("--base-directory", str(base), "--database-url", "sqlite:///:memory:"),
         "--disable-api-nodes",
+        *(f"--extra-model-paths-config={path}" for path in base.glob("extra_model_paths.yaml")),
         *(() if torch.cuda.is_available() else ("--cpu", "--use-pytorch-cross-attention")),
     ]
 
@@ -42,7 +43,7 @@ def environment():
 
 class Server:
     def __init__(self, base, port):
-        self.base = base
+        self.base, self.pid = base, None
         self.address = f"127.0.0.1:{port}"
         self.url = f"http://{self.address}"
 
@@ -86,15 +87,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(base):
+def running(base, pack=ROOT):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     server, log = Server(base, port), base / "server.log"
     with log.open("w") as sink:
         process = subprocess.Popen(
-            command(base, port), cwd=base, env=environment(), stdout=sink, stderr=sink
+            command(base, port, pack), cwd=base, env=environment(), stdout=sink, stderr=sink
         )
+        server.pid = process.pid
         try:
             for _ in range(1200):
                 if process.poll() is not None:

@@ -62,7 +62,7 @@ def test_bare_prompts_get_pictures_drawn_with_their_own_seeds(tmp_path):
     assert [round(255 * data.picture(i)["latent"].mean().item()) for i in range(2)] == [0, 1]
 
 
-@pytest.mark.real_size
+@pytest.mark.slow
 def test_memory_is_steady_on_30000_pictures(tmp_path):
     process = psutil.Process()
     examples, before = pictures(tmp_path, 30_000), process.memory_info().rss

@@ -111,10 +111,8 @@ class VARStudy:
         drawn = {x: self.draw(ConditionSet((Condition("canny", edges),)), speed=x) for x in SPEEDS}
         rows = []
         for speed, pictures in drawn.items():
-            psnr = 10 * (255**2 / measures.squared_error(pictures, drawn["exact"]).mean()).log10()
-            rows.append(
-                [speed, psnr.item(), fidelity("canny", pictures, edges).scores.mean().item()]
-            )
+            psnr = measures.psnr(pictures, drawn["exact"])
+            rows.append([speed, psnr, fidelity("canny", pictures, edges).scores.mean().item()])
         print_table(["Speed", "PSNR", "Edge F1"], rows)
 
     def routing(self) -> None:

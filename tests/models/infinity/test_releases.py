@@ -1,8 +1,13 @@
 import pytest
 import torch
 
+from ponderweaver.models import demo
 from ponderweaver.models.checkpoints import ModelFileError, write_checkpoint
+from ponderweaver.models.infinity.backbone import Backbone
 from ponderweaver.models.infinity.releases import Companions
+from ponderweaver.models.infinity.text import TextEncoder
+from ponderweaver.models.precision import FULL
+from weights import model_keys, synthetic_checkpoint
 
 
 @pytest.fixture
@@ -61,3 +66,18 @@ def test_metadata_cannot_name_a_file_outside_the_folder(folder):
     assert (
         Companions.around(folder).files(folder / "m.safetensors", None, None).vae.parent == folder
     )
+
+
+@pytest.mark.parametrize("part", ["vae", "text_encoder"])
+def test_a_part_of_another_backbone_is_named(part, tmp_path):
+    files = Companions.around(demo.FOLDER).files(demo.FOLDER / demo.TRANSFORMER, None, None)
+    torch.save(synthetic_checkpoint(model_keys("tiny_vae_d14")).tensors, tmp_path / "vae")
+    text = TextEncoder.load(files.text_encoder, torch.float32)
+    text.encoder.config.d_model = 32
+    for saved in (type(text.encoder)(text.encoder.config), text.tokenizer):
+        saved.save_pretrained(tmp_path / "text_encoder")
+    cause = (
+        "14 channels of vae. Choose" if part == "vae" else "text_encoder gives features of width 32"
+    )
+    with pytest.raises(ModelFileError, match=cause):
+        Backbone.load(files._replace(**{part: tmp_path / part}), FULL)
