@@ -13,11 +13,11 @@ from ..models import demo
 from ..models.checkpoints import read_checkpoint
 from ..models.conditions import POLICIES, Condition, ConditionSet
 from ..models.generation import VARModel, generate
-from ..models.host import Runtime
 from ..models.infinity.backbone import Backbone
 from ..models.ponder.loading import load_control_net
 from ..models.precision import Precision, best_type
 from ..models.request import Request, parse_kinds
+from ..models.runtime import Runtime
 from ..models.scaleweaver.adapter import load_adapter
 from ..models.scaleweaver.control import Control
 from . import options as shared
@@ -50,7 +50,7 @@ def _on_infinity(
 ) -> tuple[Size, Any]:
     files = shared.backbone_files(options)
     precision = Precision.named("fp8" if options.low_memory else "auto", best_type(device))
-    backbone = Backbone.load(files, precision)
+    backbone, runtime = Backbone.load(files, precision), Runtime(device)
     paths = [
         shared.adapter_file(k, options.adapter, files.transformer)
         for k in kinds
@@ -64,7 +64,7 @@ def _on_infinity(
 
     def draw(caption: str, maps: dict[str, Tensor], seed: int) -> Tensor:
         own = replace(request, prompt=caption, seed=seed)
-        return generate(model, own, Runtime(device), _given(options, maps)).pictures
+        return generate(model, own, runtime, _given(options, maps)).pictures
 
     return backbone.canvas(backbone.quantiser((1, 1))), draw
 
@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> None:
     if options.limit < 1 or options.tolerance < 0:
         raise ValueError("--limit must be 1 or more, and --tolerance 0 or more.")
     kinds, device = parse_kinds(options.kinds), shared.choose_device()
-    examples = find_examples(options.data)[: options.limit]
+    examples = find_examples(options.data, kinds)[: options.limit]
     on_flux = options.method == "pixelponder"
     canvas, draw = _on_flux(options, device) if on_flux else _on_infinity(options, kinds, device)
     settings = (shared.load_depth(options, device), options.tolerance, options.quality)

@@ -10,12 +10,12 @@ from ..models.checkpoints import read_checkpoint
 from ..models.conditions import KINDS
 from ..models.files import read_picture, write_picture
 from ..models.generation import VARModel, generate
-from ..models.host import Runtime
 from ..models.infinity.backbone import Backbone
 from ..models.infinity.source import Source
 from ..models.infinity.speed import SPEEDS
 from ..models.precision import PRECISIONS, Precision, best_type
 from ..models.request import Request, parse_per_scale
+from ..models.runtime import Runtime
 from ..models.scaleweaver.adapter import load_adapter
 from ..models.scaleweaver.control import Control
 from . import options as shared

@@ -17,13 +17,13 @@ from ..models.checkpoints import read_checkpoint
 from ..models.conditions import Condition, ConditionSet
 from ..models.files import write_picture
 from ..models.generation import VARModel, generate
-from ..models.host import Runtime
 from ..models.infinity.backbone import Backbone
 from ..models.ponder.guide import Guide
 from ..models.ponder.loading import load_control_net
 from ..models.ponder.residuals import Step
 from ..models.precision import PRECISIONS, Precision, best_type
 from ..models.request import Request
+from ..models.runtime import Runtime
 from ..training.demo.scenes import FIRST_UNSEEN, draw_scene
 from ..training.objectives import teacher_forced_logits
 from . import options as shared
@@ -64,8 +64,7 @@ def _infinity(
     yield ratio > MIN_PSNR, f"VAE round trip: PSNR {ratio:.1f} dB (needs {MIN_PSNR})"
 
     text, transformer = backbone.features(scene.caption, runtime), backbone.transformer
-    backbone.text.cpu()
-    runtime.load([transformer], 0)
+    runtime.load_alone(transformer)
     inputs, bits = quantiser.teacher_forcing(latent.to(runtime.device))
     window = transformer.window(quantiser.schedule, range(5), runtime.device)
     guesses = log_odds(teacher_forced_logits(transformer, inputs, [text], window)) > 0

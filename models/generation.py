@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..kernels.pictures import Frame, Size
 from .conditions import ConditionSet, picture_count
-from .host import Runtime
 from .infinity.backbone import Backbone, rough_picture
 from .infinity.cache import working_bytes
 from .infinity.editing import NO_EDIT, Edit, agreement
@@ -20,6 +19,7 @@ from .infinity.source import Source, composite, latent_gate
 from .infinity.speed import SPEEDS
 from .request import SEEDS, Request, check_output
 from .routing import selection_map
+from .runtime import Runtime
 from .scaleweaver.control import Control, Pairing, pair_conditions
 from .scaleweaver.plan import ControlPlan
 
@@ -116,8 +116,9 @@ class _Run:
         adapters = {control.adapter for control in plan.controls.values()} if plan else set()
         extra = plan.memory_blocks() if plan else 0
         needed = partial(working_bytes, transformer, self.quantiser.schedule, branches, extra)
-        spilled = needed(spilled=False) > self.runtime.room()
-        self.runtime.load([transformer, *adapters], needed(spilled=spilled))
+        modules = [transformer, *adapters]
+        spilled = needed(spilled=False) > self.runtime.room(modules)
+        self.runtime.load(modules, needed(spilled=spilled))
         steering = plan.steering(branches, device, spilled) if plan else None
         return ScalePredictor(transformer, self.quantiser, branches, device, steering, spilled)
 

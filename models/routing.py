@@ -62,7 +62,9 @@ class Router:
     def shares(self, policy: str, grid: Grid, progress: float, active: Sequence[bool]) -> Tensor:
         """Return each condition's share of each token, when the run is `progress` done."""
         reach = self.reach(grid, active)
-        if policy == "sum" or len(self.order) < 2:
+        if policy == "sum":
+            return reach * self.weights
+        if len(self.order) < 2:
             return reach
         if policy == "first":
             present = reach.amax((2, 3), keepdim=True) > 0

@@ -23,7 +23,9 @@ class MultiConditionPatchAdapter(io.ComfyNode):
                 io.Combo.Input(
                     "kind", options=list(KINDS), tooltip="What the map shows. HED is soft_edge."
                 ),
-                sockets.number("weight", 1.0, 10, "Its claim against the others. 0 leaves it out."),
+                sockets.number(
+                    "weight", 1.0, 10, "Its claim against the others, or under sum its strength."
+                ),
                 *sockets.range_inputs("run"),
                 io.Combo.Input(
                     "patch_size",

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from ..kernels.attention import torch_attention
 from ..kernels.pictures import resize
 from ..models.files import to_pillow
-from ..models.host import Host, Runtime
+from ..models.host import Host
 from ..models.precision import Precision
+from ..models.runtime import Runtime
 
 PREVIEW_SIDE = 512
 # Left for the layers in use, when all the others are offloaded.
@@ -70,15 +71,15 @@ class ComfyRuntime(Runtime):
         super().__init__(management.get_torch_device())
         self.bar = comfy.utils.ProgressBar(1)
 
-    def room(self) -> float:
-        """Count what the host could free by offloading models, less its reserve and some layers."""
+    def room(self, modules: Sequence[nn.Module]) -> float:
+        """Count what the host could free by offloading every model, these too, less reserves."""
         if self.device.type == "cpu":
             return math.inf
         loaded = (x for x in management.loaded_models() if x and x.load_device == self.device)
         freeable = management.get_free_memory(self.device) + sum(x.loaded_size() for x in loaded)
         return freeable - management.extra_reserved_memory() - STREAMING_BYTES
 
-    def load(self, modules: Sequence[nn.Module], working_bytes: int) -> None:
+    def load(self, modules: Sequence[nn.Module], working_bytes: float) -> None:
         """Have the host make room. It streams those of its own layers that do not fit."""
         patchers = [patcher_of(module) for module in modules]
         whole = any(module.loads_whole for module in modules)

@@ -51,11 +51,13 @@ def check_examples(
 ) -> list[Size | None]:
     """Decode every file before any long work begins. Return the pictures' sizes."""
     derivable = {kind for kind in DERIVED_KINDS if kind != "depth" or has_depth}
+    # A kind that some examples supply is not derived for the others: the two could differ.
+    derivable -= {kind for example in examples for kind in example.maps}
     faults, sizes = [], list[Size | None]()
     for index, example in enumerate(examples):
         status("Checking pictures", index, len(examples))
         for kind in set(kinds) - derivable - set(example.maps):
-            remedy = "Supply it, or a depth model" if kind == "depth" else "Supply it"
+            remedy = "Supply one for every picture" + (", or a depth model" * (kind == "depth"))
             faults.append(f"{example.picture or example.caption} has no {kind} map. {remedy}.")
         try:
             height, width = read_picture(example.picture).shape[-2:] if example.picture else (0, 0)
@@ -105,6 +107,8 @@ class Dataset:
         status: Status,
     ) -> None:
         self.cache, self.status = cache, status
+        # It outlasts a move of the data and a change of machine, so that a run can still resume.
+        self.identity = _name([(x.caption, x.picture and x.picture.name) for x in examples])
         sizes = check_examples(examples, kinds, depth is not None, status)
         canvases = [encoders.canvas(size or (1, 1)) for size in sizes]
         self.texts = self._encode_texts([example.caption for example in examples] + [""], encoders)
@@ -127,7 +131,6 @@ class Dataset:
         ]
         self.pictures = self._fill("Encoding pictures", keys, encode)
         self.canvases = canvases
-        self.identity = _name(self.texts, self.pictures)
         self._epochs: Recent[list[list[int]]] = Recent(2)
 
     def _identify(self, results: Iterable[Tensor]) -> str:

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,9 @@ PICTURE_COLUMNS = ("file_name", "image", "image_file_name")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 # Folder and column names of supplied maps. PixelPonder's data has the last two.
 MAP_NAMES = {kind: kind for kind in KINDS} | {"hed": "soft_edge", "openpose": "pose"}
+# Hugging Face's ControlNet data sets do not say what kind their maps are.
+UNTYPED = "conditioning_image"
+MAP_NAMES |= {UNTYPED: UNTYPED, UNTYPED + "s": UNTYPED}
 SHOWN_FAULTS = 20
 
 
@@ -57,7 +60,7 @@ def read_text(path: Path) -> str:
     return str(text).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def find_examples(path: Path) -> list[Example]:
+def find_examples(path: Path, kinds: Sequence[str] = ()) -> list[Example]:
     """Read a folder, a JSONL or CSV table, COCO's captions, or a text file of prompts."""
     faults: list[str] = []
     if path.is_dir():
@@ -70,7 +73,18 @@ def find_examples(path: Path) -> list[Example]:
         lines = (" ".join(line.split()) for line in read_text(path).split("\n"))
         examples = [Example(line) for line in lines if line]
     refuse(faults or ([] if examples else [f"{path} holds no pictures or prompts."]))
-    return examples
+    if not any(UNTYPED in example.maps for example in examples):
+        return examples
+    if len(kinds) != 1:
+        raise ValueError(
+            f"{path} does not say which kind its {UNTYPED} is. Name it after its kind."
+        )
+    return [
+        replace(
+            x, maps={kinds[0] if name == UNTYPED else name: file for name, file in x.maps.items()}
+        )
+        for x in examples
+    ]
 
 
 def _listing(folder: Path) -> list[Path]:
@@ -106,7 +120,6 @@ def _folder(
             continue
         if not caption:
             faults.append(f"{picture} has no caption. Write one in {picture.stem}.txt beside it.")
-        faults += [f"{picture} has no {kind} map." for kind, x in supplied.items() if stem not in x]
         yield Example(
             caption, picture, {kind: x[stem] for kind, x in supplied.items() if stem in x}
         )

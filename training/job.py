@@ -22,7 +22,7 @@ from .recipe import Recipe
 
 PLOT_SIZE, PLOT_MARGIN, PLOT_POINTS = (512, 288), 40, 200
 # Settings that may change between two sittings of one run.
-FREE_SETTINGS = ("steps", "save_every")
+FREE_SETTINGS = ("steps", "save_every", "bfloat16")
 
 
 class Watcher:

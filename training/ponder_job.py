@@ -55,7 +55,7 @@ def train_ponder(
 ) -> Outcome:
     """Train a control net for some kinds of condition. A `selector_width` of 0 is FLUX's own."""
     with job.claimed():
-        examples, device = find_examples(job.data), PartialState().device
+        examples, device = find_examples(job.data, kinds), PartialState().device
         compute, flux = training_type(device), parts.denoiser.tensors()
         job = replace(job, recipe=replace(job.recipe, bfloat16=compute == torch.bfloat16))
         config = _config(flux, kinds, parts.side, selector_width)

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..kernels.conditions import default_settings
 from ..models.checkpoints import Checkpoint
 from ..models.generation import VARModel, generate
-from ..models.host import Runtime
 from ..models.infinity.backbone import Backbone, BackboneFiles
 from ..models.infinity.schedule import BUDGETS
 from ..models.infinity.speed import PUBLISHED_SCALES
 from ..models.precision import Precision, training_type
 from ..models.request import Request
+from ..models.runtime import Runtime
 from ..models.scaleweaver.adapter import AdapterConfig, adapter_settings, load_adapter
 from ..models.scaleweaver.control import Control
 from .dataset import Dataset, Encoders, load_example
@@ -58,7 +58,7 @@ def train_scaleweaver(
 ) -> Outcome:
     """Train on a backbone loaded for this run alone."""
     with job.claimed():
-        examples, device = find_examples(job.data), PartialState().device
+        examples, device = find_examples(job.data, [kind]), PartialState().device
         runtime, compute = Runtime(device), training_type(device)
         job = replace(job, recipe=replace(job.recipe, bfloat16=compute == torch.bfloat16))
         backbone = Backbone.load(files, Precision.named("fp8" if low_memory else "auto", compute))
@@ -70,8 +70,7 @@ def train_scaleweaver(
         first = data.examples[0]
         hint = load_example(first, data.canvases[0], [kind], depth=job.depth)[1][kind]
         backbone.features(first.caption, runtime)
-        backbone.text.cpu()
-        backbone.vae.cpu()
+        runtime.load_alone(backbone.transformer)
 
         shape = backbone.transformer.config
         config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind), rank, rank)
@@ -94,10 +93,10 @@ def train_scaleweaver(
             now = Checkpoint(job.out.name, objective.tensors(), adapter_settings(config))
             model = VARModel(backbone, (Control(load_adapter(now, backbone.transformer), hint),))
             picture = generate(model, Request(first.caption), runtime).pictures
-            backbone.vae.cpu()
+            runtime.load_alone(backbone.transformer)
             return torch.cat([hint, picture], dim=-1)
 
         identity = asdict(config) | {"data": data.identity, "low_memory": low_memory}
-        identity["transformer"] = files.transformer.name
+        identity["backbone"] = [path.name for path in files[:3]]
         optimizer = lora_plus(objective, job.recipe)
         return job.run(objective, optimizer, batch_at, identity, objective.save, sample, watcher)

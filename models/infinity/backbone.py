@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ...kernels.pictures import Size, digest
 from ..checkpoints import ModelFileError, read_checkpoint
-from ..host import STANDALONE, Host, Runtime
+from ..host import STANDALONE, Host
 from ..precision import Precision
 from ..recent import Recent
+from ..runtime import Runtime
 from .loading import load_transformer, load_vae, token_patch
 from .quantiser import Quantiser
 from .schedule import Schedule

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from ...kernels.pictures import Frame, digest
 from ..conditions import ConditionSet
-from ..host import Runtime
 from ..infinity.backbone import Backbone
 from ..infinity.guidance import Branch
 from ..infinity.window import KeyValues
 from ..routing import Router
+from ..runtime import Runtime
 from .adapter import Adapter
 from .control import Pairing
 from .reference import Reference, ReferenceAttention
 
-DEFAULT_POLICY = "content"
+# On the demo models, adding every reading up follows the conditions better than routing does.
+DEFAULT_POLICY = "sum"
 
 
 class ControlPlan:

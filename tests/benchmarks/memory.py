@@ -4,15 +4,11 @@ import torch
 
 from instruments import on_meta
 from ponder_rig import PonderRig
-from ponderweaver.models.host import Runtime
 from ponderweaver.models.precision import Precision
+from ponderweaver.models.runtime import Runtime, weight_bytes
 from var_rig import Case, Rig
 
 META, GB = torch.device("meta"), 1e9
-
-
-def size(*modules):
-    return sum(parameter.nbytes for module in modules for parameter in module.parameters())
 
 
 class Card(Runtime):
@@ -22,12 +18,12 @@ class Card(Runtime):
         super().__init__(META)
         self.meta, self.limit, self.stages = meta, room, []
 
-    def room(self):
+    def room(self, modules):
         return self.limit
 
     def load(self, modules, working_bytes):
         self.close()
-        self.stages.append({"weights": size(*modules), "planned": working_bytes})
+        self.stages.append({"weights": weight_bytes(modules), "planned": working_bytes})
         self.meta.peak = self.meta.held
 
     def close(self):
@@ -55,14 +51,14 @@ def training_peak(precision="bf16", scales=0):
     with on_meta() as meta:
         step()
         step()  # Gradients accumulate, so the second piece runs beside the first one's.
-    return size(rig.objective), meta.peak + 2 * trained
+    return weight_bytes([rig.objective]), meta.peak + 2 * trained
 
 
 def ponder_peak():
     rig = PonderRig(META, Precision.named("bf16", torch.bfloat16), cut=True)
     with on_meta() as meta:
         rig.ours("blend")()
-    return size(rig.net), meta.peak
+    return weight_bytes([rig.net]), meta.peak
 
 
 def table():

@@ -8,10 +8,10 @@ from ponderweaver.commands.options import choose_device
 from ponderweaver.kernels.conditions import canny
 from ponderweaver.models.checkpoints import read_checkpoint
 from ponderweaver.models.generation import VARModel, generate
-from ponderweaver.models.host import Runtime
 from ponderweaver.models.infinity.backbone import Backbone
 from ponderweaver.models.infinity.releases import Companions
 from ponderweaver.models.request import Request
+from ponderweaver.models.runtime import Runtime
 from ponderweaver.models.scaleweaver.adapter import load_adapter
 from ponderweaver.models.scaleweaver.control import Control
 from ponderweaver.training.demo.scenes import FIRST_UNSEEN, draw_scene

@@ -12,12 +12,12 @@ from instruments import random_tensors
 from ponderweaver.kernels.conditions import PREPROCESSORS
 from ponderweaver.models.checkpoints import Checkpoint
 from ponderweaver.models.generation import VARModel, generate
-from ponderweaver.models.host import Runtime
 from ponderweaver.models.infinity.backbone import Backbone
 from ponderweaver.models.infinity.loading import load_transformer, load_vae, token_patch
 from ponderweaver.models.infinity.source import Source
 from ponderweaver.models.infinity.text import TextEncoder
 from ponderweaver.models.request import Request
+from ponderweaver.models.runtime import Runtime
 from ponderweaver.models.scaleweaver.adapter import Adapter, AdapterConfig
 from ponderweaver.models.scaleweaver.control import Control
 from ponderweaver.models.scaleweaver.stream import low_rank_targets

@@ -27,7 +27,7 @@ def show(server, graph):
     """Run the graph, and return the pictures of some of its outputs."""
 
     def run(*images):
-        previews = [graph.PreviewImage(images=image) for image in images]
+        previews = [graph.keep(image) for image in images]
         outputs = server.run(graph.prompt)
         for preview in previews:
             del graph.prompt[preview]

@@ -30,9 +30,7 @@ def page(server):
         page.set_default_timeout(120_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
-        page.wait_for_function(
-            "!!window.LiteGraph?.registered_node_types.PonderSampler"
-        )
+        page.wait_for_function("!!window.LiteGraph?.registered_node_types.PonderSampler")
         yield page
         browser.close()
 

@@ -36,7 +36,7 @@ def mixed_workflow(infos, case):
         picture = graph.ScaleWeaverSampler(
             model=model, seed=case, width=100 + 20 * case, height=160
         )
-    return graph.PreviewImage(images=picture), graph.prompt
+    return graph.keep(picture), graph.prompt
 
 
 def test_200_mixed_runs_leave_memory_flat_and_results_identical(server, infos):

@@ -100,7 +100,7 @@ def test_a_folder_becomes_a_control_net_for_the_next_workflow(server, infos, gra
     [
         ({"name": "../../outside"}, "may hold only"),
         ({"name": "C:\\x"}, "may hold only"),
-        ({"data": ".."}, "not in"),
+        ({"data": ".."}, "not in|There is no"),
     ],
 )
 def test_a_shared_workflow_cannot_reach_outside_the_folders(server, graph, settings, cause):

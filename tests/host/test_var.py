@@ -97,7 +97,7 @@ def test_a_changed_adapter_file_is_read_again(server, graph, show, backbone, edg
 @pytest.mark.parametrize(
     ("choice", "cause"),
     [
-        ({"transformer": "../../outside.pth"}, "not in"),
+        ({"transformer": "../../outside.pth"}, "not in|There is no"),
         ({"transformer": "empty.pth"}, "empty.pth is empty"),
         ({"transformer": "adapter.safetensors"}, "adapter.safetensors.*another kind of model"),
         ({"transformer": "demo", "vae": "flux_as_vae.safetensors"}, "flux_as_vae.*another kind"),

@@ -14,11 +14,11 @@ from ponderweaver.models import demo
 from ponderweaver.models.checkpoints import read_checkpoint
 from ponderweaver.models.conditions import Condition, ConditionSet
 from ponderweaver.models.generation import NO_CONDITIONS, VARModel, generate
-from ponderweaver.models.host import Runtime
 from ponderweaver.models.infinity.schedule import RATIOS
 from ponderweaver.models.infinity.source import Source
 from ponderweaver.models.infinity.speed import SPEEDS
 from ponderweaver.models.request import Request, parse_per_scale
+from ponderweaver.models.runtime import Runtime
 from ponderweaver.models.scaleweaver.adapter import load_adapter
 from ponderweaver.models.scaleweaver.control import Control
 from ponderweaver.models.scaleweaver.stream import ConditionStream
@@ -120,7 +120,7 @@ def test_conflicting_conditions_each_win_inside_their_mask(draw, control):
 
 def test_a_cache_spilled_to_the_cpu_gives_the_same_picture(draw, control):
     class Cramped(Runtime):
-        def room(self):
+        def room(self, modules):
             return 0
 
     options = {"image_guidance": [2, 2, 2, 1, 1]}
@@ -237,3 +237,17 @@ def test_an_overflow_is_an_error_and_never_a_black_picture(draw, demo_backbone, 
     )
     with pytest.raises(FloatingPointError, match="precision bf16 or fp32"):
         draw()
+
+
+def test_routing_gives_each_token_one_condition_and_summing_gives_it_all(control, demo_backbone):
+    def selection(policy, weight=1.0):
+        given = ConditionSet(
+            (Condition("canny", EDGES, weight), Condition("depth", SCENE.depth)), policy=policy
+        )
+        model = VARModel(demo_backbone, (control(image=None), control("depth", None)))
+        maps = generate(model, Request(SCENE.caption), Runtime(), given).selection
+        assert len(maps) == 5
+        return maps.movedim(1, -1).reshape(-1, 3).unique(dim=0).tolist()
+
+    assert selection("content") == [[0, 1, 0], [1, 0, 0]]
+    assert selection("auto", weight=0.5) == [[0.5, 1, 0]]

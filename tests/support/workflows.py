@@ -1,6 +1,7 @@
 """The example workflows as API prompts, and a short way to write prompts in tests."""
 
 import json
+import uuid
 
 from server import ROOT
 
@@ -55,6 +56,10 @@ class Graph:
 
     def __init__(self, infos):
         self.infos, self.prompt, self.count = infos, {}, 0
+
+    def keep(self, images):
+        """Add an output node. The server reports nothing for one that it has cached."""
+        return self.SaveImage(images=images, filename_prefix=uuid.uuid4().hex)
 
     def __getattr__(self, kind):
         def add(**inputs):

@@ -51,6 +51,7 @@ def test_the_cache_is_reused_but_never_for_a_changed_file_or_model(tmp_path):
     assert dataset(examples, tmp_path / "cache", seen=seen).identity == first.identity
     assert seen == [(64, 64)]  # Only the probe.
     doubled = dataset(examples, tmp_path / "cache", gain=2.0)
+    assert doubled.identity == first.identity != dataset(examples[1:], tmp_path / "cache").identity
     assert torch.equal(doubled.picture(3)["latent"], 2 * first.picture(3)["latent"])
     Image.new("L", (8, 8), 255).save(examples[1].picture)
     os.utime(examples[1].picture, (0, 0))

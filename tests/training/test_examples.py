@@ -65,6 +65,14 @@ def test_every_layout_gives_the_same_example(name, text, tmp_path):
     assert find_examples(tmp_path) == [wanted]
 
 
+def test_an_untyped_map_is_taken_for_the_one_kind_being_trained(tmp_path):
+    row = {"image": "a.png", "text": "x", "conditioning_image": "b.png"}
+    (tmp_path / "metadata.jsonl").write_text(json.dumps(row))
+    assert find_examples(tmp_path, ["canny"])[0].maps == {"canny": tmp_path / "b.png"}
+    with pytest.raises(ValueError, match="does not say which kind"):
+        find_examples(tmp_path, ["canny", "depth"])
+
+
 def test_prompts_and_coco(tmp_path):
     (tmp_path / "p.txt").write_bytes(b"one\r\n\r\n two \r\n")
     assert find_examples(tmp_path / "p.txt") == [Example("one"), Example("two")]

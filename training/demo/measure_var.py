@@ -14,12 +14,12 @@ from ...models.checkpoints import read_checkpoint
 from ...models.conditions import Condition, ConditionSet
 from ...models.depth import DepthEstimator
 from ...models.generation import NO_CONDITIONS, VARModel, generate
-from ...models.host import Runtime
 from ...models.infinity.source import Source
 from ...models.infinity.speed import SPEEDS
 from ...models.precision import FULL
 from ...models.preprocess import fidelity
 from ...models.request import Request
+from ...models.runtime import Runtime
 from ...models.scaleweaver.adapter import load_adapter
 from ...models.scaleweaver.control import Control
 from ..report import print_table, save_sheet, ssim
@@ -116,26 +116,29 @@ class VARStudy:
         print_table(["Speed", "PSNR", "Edge F1"], rows)
 
     def routing(self) -> None:
-        """Two conditions that each show half of the scene; then two whole ones, with no masks."""
+        """Two conditions that each show half of the scene; then two, and four, whole ones."""
         edges, rows = self.maps("canny"), []
+        four = tuple(
+            Condition(kind, self.maps(kind)) for kind in ("canny", "depth", "sketch", "grey")
+        )
         halves = (
             Condition("canny", edges * self.left),
-            Condition("depth", self.maps("depth") * (1 - self.left)),
+            Condition("depth", four[1].image * (1 - self.left)),
         )
-        wholes = (Condition("canny", edges), Condition("depth", self.maps("depth")))
         sheet = {"canny left,\ndepth right": halves[0].image + halves[1].image}
-        cases = [(f"{halves[i].kind} alone", [i], "auto") for i in range(2)]
-        for name, part, policy in cases + [(p, [0, 1], p) for p in VAR_POLICIES]:
+        cases = [(f"{halves[i].kind} alone", i, i + 1, "auto") for i in range(2)]
+        for name, start, stop, policy in cases + [(x, 0, len(four), x) for x in VAR_POLICIES]:
             row: list[object] = [name]
-            for pair in (halves, wholes):
-                drawn = self.draw(ConditionSet(tuple(pair[i] for i in part), policy=policy))
+            for given in (halves, four[:2], four):
+                drawn = self.draw(ConditionSet(given[start:stop], policy=policy))
                 row += [
                     fidelity("canny", drawn, edges).scores.mean().item(),
                     ssim(drawn, self.truth),
                 ]
                 sheet.setdefault(name, drawn)
             rows.append(row)
-        print_table(["Conditions", "Halves: F1", "SSIM", "Both whole: F1", "SSIM"], rows)
+        header = ["Halves: F1", "SSIM", "Two whole: F1", "SSIM", "Four whole: F1", "SSIM"]
+        print_table(["Conditions", *header], rows)
         save_sheet(self.sheets / "routing.jpg", sheet)
 
     def conflict(self) -> None:
