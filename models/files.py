@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from ..kernels.pictures import clean_picture
@@ -23,6 +23,16 @@ def from_pillow(image: Image.Image, name: str = "picture") -> Tensor:
 def to_pillow(picture: Tensor) -> Image.Image:
     """Return a (3, height, width) picture in 8 bits."""
     return Image.fromarray((picture * 255).round().byte().permute(1, 2, 0).cpu().numpy())
+
+
+def with_label(picture: Tensor, text: str) -> Tensor:
+    """Return a (3, height, width) picture as a batch of one, with a line of text below it."""
+    height, width = picture.shape[1:]
+    line = max(12, width // 10)
+    image = ImageOps.expand(to_pillow(picture), (0, 0, 0, line))
+    font = ImageFont.load_default(0.8 * line)
+    ImageDraw.Draw(image).text((width / 2, height + line / 2), text, "white", font, anchor="mm")
+    return from_pillow(image)
 
 
 def read_picture(path: Path) -> Tensor:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from comfy_api.latest import io, ui
 from torch import Tensor
 
 from ..kernels.conditions import default_settings
 from ..models import demo
 from ..models.depth import RELEASE, DepthEstimator
+from ..models.files import with_label
 from ..models.preprocess import DERIVED_KINDS, Estimator, fidelity, make_condition
 from ..models.recent import Recent
 from . import sockets
@@ -129,5 +131,7 @@ class ConditionFidelity(io.ComfyNode):
         pictures, wanted = sockets.from_image(image), sockets.from_image(condition, "condition")
         result = fidelity(kind, pictures, wanted, settings, depth_estimator(depth_model), tolerance)
         score, overlay = result.scores.mean().item(), sockets.to_image(result.overlay)
-        shown = ui.PreviewImage(overlay, cls=cls).as_dict()
+        labels = (f"{result.measure} {x:.3f}" for x in result.scores.tolist())
+        labelled = torch.cat(list(map(with_label, result.overlay, labels)))
+        shown = ui.PreviewImage(sockets.to_image(labelled), cls=cls).as_dict()
         return io.NodeOutput(score, overlay, ui=shown | {"text": [f"{result.measure} {score:.3f}"]})

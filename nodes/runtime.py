@@ -24,13 +24,16 @@ PREVIEW_SIDE = 512
 STREAMING_BYTES = 1 << 30
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    # On the CPU the host would pick its sub-quadratic attention, which is slower.
-    if query.is_cpu:
-        return torch_attention(query, key, value, mask)
+def host_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Attend through the back end that the user chose for ComfyUI."""
     return attention.optimized_attention(
         query, key, value, query.shape[1], mask=mask, skip_reshape=True
     )
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    # On the CPU the host would pick its sub-quadratic attention, which is slower.
+    return (torch_attention if query.is_cpu else host_attention)(query, key, value, mask)
 
 
 HOST = Host(comfy.ops.manual_cast.Linear, comfy.ops.manual_cast.Conv2d, _attend)

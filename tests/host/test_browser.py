@@ -27,10 +27,11 @@ def page(server):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1500, "height": 860})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         page.goto(server.url)
         page.wait_for_function("!!window.LiteGraph?.registered_node_types.PonderSampler")
+        page.wait_for_function("!!window.app?.extensionManager?.workflow.activeWorkflow")
         yield page
         browser.close()
 
@@ -55,7 +56,7 @@ def test_a_demo_queues_from_the_page_and_one_reloads_from_its_png(page, server, 
     page.evaluate(LOAD, name)
     prompt = posted(page)
     with page.expect_response("**/api/prompt") as queued:
-        page.get_by_test_id("queue-button").get_by_role("button").first.click()
+        page.get_by_test_id("queue-button").click(position={"x": 25, "y": 12})
     outputs = server.wait(queued.value.json()["prompt_id"])
     saved = next(node for node in prompt if prompt[node]["class_type"] == "SaveImage")
     picture = server.files(outputs[saved])[0]

@@ -1,0 +1,55 @@
+"""Gradients through the host's FLUX."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ponder_cases import PonderCase
+from ponderweaver.kernels.attention import torch_attention
+from ponderweaver.models import demo
+from ponderweaver.models.checkpoints import read_checkpoint
+from ponderweaver.models.ponder.residuals import Residuals, Step
+from weights import CASES
+
+pytestmark = pytest.mark.usefixtures("comfyui")
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_gradient_of_the_residuals_is_the_true_slope(recompute):
+    from ponderweaver.nodes.flux import TrainingFlux, build_flux
+
+    checkpoint = read_checkpoint(demo.FOLDER / demo.FLUX)
+    model = build_flux(checkpoint.settings["shape"], torch.float32)
+    model.load_model_weights(dict(checkpoint.tensors))
+    flux = TrainingFlux(model.diffusion_model, torch_attention, recompute).requires_grad_(False)
+    step = Step(
+        torch.randn(1, 16, 8, 8), torch.tensor([0.5]), torch.randn(1, 4, 64), torch.randn(1, 64)
+    )
+    double, single = torch.randn(1, 16, 160), torch.randn(1, 20, 160)
+
+    def loss(size):
+        return flux(step, Residuals([size * double], [size * single])).square().mean()
+
+    size = torch.tensor(0.3, requires_grad=True)
+    loss(size).backward()
+    with torch.no_grad():
+        slope = (loss(size + 0.005) - loss(size - 0.005)) / 0.01
+    torch.testing.assert_close(size.grad, slope, rtol=0.02, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_real_width_flux_file_passes_gradients_to_a_control_net(fp8, tmp_path):
+    from ponderweaver.models.ponder.control_net import ControlNetConfig
+    from ponderweaver.nodes.flux_parts import flux_parts
+    from ponderweaver.training.ponder import PonderBatch, PonderObjective, new_control_net
+
+    case, path = PonderCase(CASES / "pixelponder", "real_width"), tmp_path / "flux.safetensors"
+    save_file({key: x.bfloat16() for key, x in case.checkpoint("flux").tensors.items()}, path)
+    flux = flux_parts(path, None, None, fp8).denoiser.requires_grad_(False)
+    config = ControlNetConfig(double_blocks=1, single_blocks=1, aligned=True, zero_output=True)
+    net, step = new_control_net(config, flux.tensors(), torch.float32), case.step()
+    batch = PonderBatch(step.latent, step.context, step.pooled, case.conditions())
+    PonderObjective(net, flux)(batch).backward()
+    path.unlink()
+    assert all(0 < layer.weight.grad.abs().max() < torch.inf for layer in net.outputs)
