@@ -14,13 +14,11 @@ from ..models.infinity.backbone import Backbone
 from ..models.infinity.source import Source
 from ..models.infinity.speed import SPEEDS
 from ..models.precision import PRECISIONS, Precision, best_type
-from ..models.request import Request, parse_per_scale
+from ..models.request import PER_SCALE, Request, parse_per_scale
 from ..models.runtime import Runtime
 from ..models.scaleweaver.adapter import load_adapter
 from ..models.scaleweaver.control import Control
 from . import options as shared
-
-PER_SCALE = ("text_guidance", "image_guidance", "temperature")
 
 
 def _control(text: str) -> tuple[str, Path]:

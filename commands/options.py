@@ -73,7 +73,8 @@ def load_depth(options: argparse.Namespace, device: torch.device) -> DepthEstima
 def choose_device(name: str | None = None) -> torch.device:
     """Return a device by name, or else the accelerator."""
     try:
-        device = torch.device(name or torch.accelerator.current_accelerator(True) or "cpu")
+        found = (x for x in ("cuda", "mps") if getattr(torch, x).is_available())
+        device = torch.device(name or next(found, "cpu"))
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"Cannot use the device {name}: {error}") from error

@@ -89,7 +89,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         ) from error
     except (SafetensorError, RuntimeError, EOFError, OSError) as error:
         raise ModelFileError(
-            f"{path.name} is empty, cut short or not a model file. Download it again."
+            f"{path.name} is empty, cut short or not a model file, or could not be mapped into "
+            f"memory. Download it again, unless this says otherwise: {str(error)[:200]}"
         ) from error
 
 
@@ -140,7 +141,9 @@ def load_module(
     for key, wanted in expected.items():
         if checkpoint.tensor(file_key(key)).shape != wanted.shape:
             raise checkpoint.misshapen(file_key(key), tuple(wanted.shape))
-    state = {key: checkpoint.tensors[file_key(key)].to(storage(key)) for key in expected}
+    # Further training replaces the pack's own files, which Windows forbids while they are mapped.
+    copy = "format" in checkpoint.settings
+    state = {key: checkpoint.tensors[file_key(key)].to(storage(key), copy=copy) for key in expected}
     module.requires_grad_(False).load_state_dict(state, assign=True)
     return module.eval()
 

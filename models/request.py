@@ -13,6 +13,7 @@ MAX_BATCH = 256
 # Over a whole batch; 12 GB as float32 RGB.
 MAX_PIXELS = 1 << 30
 SEEDS = 1 << 64
+PER_SCALE = ("text_guidance", "image_guidance", "temperature")
 
 
 @dataclass(frozen=True)

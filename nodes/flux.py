@@ -78,8 +78,11 @@ class TrainingFlux(nn.Module):
         super().__init__()
         self.flux = flux
         self.attention = attention
-        # Blocks add to their input in place, which would spoil what is kept for gradients.
         for module in flux.modules():
+            # Weights may be kept in another type than the one that training computes in.
+            if hasattr(module, "comfy_cast_weights"):
+                module.comfy_cast_weights = True
+            # Blocks add to their input in place, which would spoil what is kept for gradients.
             if isinstance(module, nn.LayerNorm):
                 module.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone(),))
         for block in (*flux.double_blocks, *flux.single_blocks) if recompute else ():

@@ -31,6 +31,15 @@ def _denoiser(path: Path | None, fp8: bool) -> TrainingFlux:
     options = {"dtype": torch.float8_e4m3fn} if fp8 else {}
     flux = comfy.sd.load_diffusion_model(str(path), options).model.diffusion_model
     check_is_flux(flux)
+    if any(key.endswith(("scale_weight", "weight_scale")) for key in flux.state_dict()):
+        raise ValueError(
+            f"{path.name} holds scaled fp8 weights, which a control net cannot start from. "
+            "Choose the bf16 FLUX, or a plain fp8 one."
+        )
+    # With dynamic VRAM the host leaves the cast to a patcher, and this copy has none.
+    for name, weight in flux.named_parameters() if fp8 else ():
+        if "_blocks." in name and weight.ndim == 2:
+            weight.requires_grad_(False).data = weight.data.to(torch.float8_e4m3fn)
     return TrainingFlux(flux, torch_attention, recompute=True)
 
 

@@ -26,6 +26,9 @@ STREAMING_BYTES = 1 << 30
 
 def host_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Attend through the back end that the user chose for ComfyUI."""
+    # SageAttention may centre the keys in place, which would spoil the cache, and drop the mask.
+    if attention.optimized_attention is attention.attention_sage:
+        return torch_attention(query, key, value, mask)
     return attention.optimized_attention(
         query, key, value, query.shape[1], mask=mask, skip_reshape=True
     )

@@ -7,11 +7,9 @@ from comfy_api.latest import io
 from ..models.conditions import ConditionSet
 from ..models.generation import NO_CONDITIONS, VARModel, generate
 from ..models.infinity.speed import SPEEDS
-from ..models.request import MAX_BATCH, MAX_SIDE, Request, parse_per_scale
+from ..models.request import MAX_BATCH, MAX_SIDE, PER_SCALE, Request, parse_per_scale
 from . import sockets
 from .runtime import ComfyRuntime
-
-PER_SCALE = ("text_guidance", "image_guidance", "temperature")
 
 
 def _side(name: str) -> io.Input:

@@ -41,8 +41,11 @@ def _name(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _stamp(example: Example) -> object:
-    files = [path for path in (example.picture, *example.maps.values()) if path]
+def _files(example: Example, kinds: Sequence[str]) -> list[Path]:
+    return [path for path in (example.picture, *map(example.maps.get, kinds)) if path]
+
+
+def _stamp(files: list[Path]) -> object:
     return [(str(x.resolve()), x.stat().st_size, x.stat().st_mtime_ns) for x in files]
 
 
@@ -107,9 +110,12 @@ class Dataset:
         status: Status,
     ) -> None:
         self.cache, self.status = cache, status
-        # It outlasts a move of the data and a change of machine, so that a run can still resume.
-        self.identity = _name([(x.caption, x.picture and x.picture.name) for x in examples])
         sizes = check_examples(examples, kinds, depth is not None, status)
+        # It outlasts a move of the data and a change of machine, so that a run can still resume.
+        contents = [
+            [(file.name, file.stat().st_size) for file in _files(x, kinds)] for x in examples
+        ]
+        self.identity = _name([example.caption for example in examples], contents)
         canvases = [encoders.canvas(size or (1, 1)) for size in sizes]
         self.texts = self._encode_texts([example.caption for example in examples] + [""], encoders)
 
@@ -126,7 +132,7 @@ class Dataset:
             return encoded | {"latent": encoders.picture(picture)}
 
         keys = [
-            _name(model, sorted(kinds), size, _stamp(x))
+            _name(model, sorted(kinds), size, _stamp(_files(x, kinds)))
             for x, size in zip(examples, canvases, strict=True)
         ]
         self.pictures = self._fill("Encoding pictures", keys, encode)

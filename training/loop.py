@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def train(
     """Minimise `objective(batch_at(index))`, continuing from `state_file`. Return the losses.
 
     Every piece of every batch has its own index and torch seed. So the result depends neither on
-    the number of processes nor on interruptions. If `report` raises, the state is saved first.
+    the number of processes nor on interruptions. A cancelled run saves its state first.
     """
     sparse = DistributedDataParallelKwargs(find_unused_parameters=True)
     accelerator = Accelerator(mixed_precision="no", kwargs_handlers=[sparse])
@@ -94,11 +94,21 @@ def train(
             accelerator.backward(loss)
         return loss.detach()
 
+    @contextlib.contextmanager
+    def saving_if_stopped() -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if accelerator.is_main_process and len(state.losses) > first:
+                state.save()
+            raise
+
     first, began = len(state.losses), time.monotonic()
     for step in range(first, recipe.steps):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * recipe.rate_factor(step)
-        total = sum(gradient(step * pieces + piece, piece == own[-1]) for piece in own)
+        with saving_if_stopped():
+            total = sum(gradient(step * pieces + piece, piece == own[-1]) for piece in own)
         norm = accelerator.clip_grad_norm_(state.trained.values(), recipe.clip)
         loss = accelerator.reduce(total, "mean").item()
         if not math.isfinite(loss + norm.item()):
@@ -114,9 +124,6 @@ def train(
             if due := done % recipe.save_every == 0 or done == recipe.steps:
                 state.save()
             pace = (time.monotonic() - began) / (done - first)
-            try:
+            with saving_if_stopped():
                 report(Progress(state.losses, recipe.steps, pace * (recipe.steps - done), due))
-            except BaseException:
-                state.save()
-                raise
     return state.losses

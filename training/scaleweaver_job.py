@@ -75,7 +75,7 @@ def train_scaleweaver(
         shape = backbone.transformer.config
         config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind), rank, rank)
         scales = coarse_scales(files.budget) if low_memory else 0
-        recompute = BUDGETS[files.budget] > SCALES_WITHOUT_RECOMPUTE
+        recompute = low_memory or BUDGETS[files.budget] > SCALES_WITHOUT_RECOMPUTE
         torch.manual_seed(job.recipe.seed)
         objective = AdapterObjective(backbone.transformer, config, scales, recompute)
 

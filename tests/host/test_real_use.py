@@ -52,7 +52,7 @@ def test_200_mixed_runs_leave_memory_flat_and_results_identical(server, infos):
             assert torch.equal(firsts.setdefault(case, picture), picture), (run, case)
         sizes.append(process.memory_info().rss / 2**20)
     print([round(min(sizes[start : start + 50])) for start in range(0, 200, 50)], "MB")
-    # Keeping each swapped-out demo model would add over 1 GB.
+    # The host's cache and allocator fill during the first runs.
     assert len(firsts) == 12 and min(sizes[150:]) < max(sizes[:100]) + 100
 
 

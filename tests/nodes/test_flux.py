@@ -37,6 +37,15 @@ def test_the_gradient_of_the_residuals_is_the_true_slope(recompute):
     torch.testing.assert_close(size.grad, slope, rtol=0.02, atol=0)
 
 
+def test_flux_runs_when_its_weights_are_of_another_type_than_the_step():
+    from ponderweaver.nodes.flux import training_flux
+
+    checkpoint = read_checkpoint(demo.FOLDER / demo.FLUX)
+    flux = training_flux(checkpoint.settings["shape"], checkpoint.tensors, torch_attention)
+    step = Step(torch.randn(1, 16, 8, 8), torch.ones(1), torch.randn(1, 4, 64), torch.randn(1, 64))
+    torch.testing.assert_close(flux(step), flux.bfloat16()(step))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_real_width_flux_file_passes_gradients_to_a_control_net(fp8, tmp_path):

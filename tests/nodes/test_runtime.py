@@ -13,7 +13,7 @@ from weights import CASES
 pytestmark = pytest.mark.usefixtures("comfyui")
 
 
-@pytest.mark.parametrize("name", ["pytorch", "basic", "split", "sub_quad"])
+@pytest.mark.parametrize("name", ["pytorch", "basic", "split", "sub_quad", "sage"])
 def test_parity_holds_with_the_hosts_layers_and_attention(name, monkeypatch):
     from comfy.ldm.modules import attention
 

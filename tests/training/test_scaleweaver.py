@@ -46,15 +46,21 @@ def test_the_default_optimiser_is_table_6():
     ]
 
 
-def test_a_cancelled_run_resumes_to_the_same_weights(tmp_path):
+@pytest.mark.parametrize("inside_a_step", [False, True])
+def test_a_cancelled_run_resumes_to_the_same_weights(inside_a_step, tmp_path):
     def cancel(progress):
-        if progress.step == 3:
+        if progress.step == 3 and not inside_a_step:
             raise KeyboardInterrupt
+
+    def batches(index):
+        if index == 3:
+            raise KeyboardInterrupt
+        return batch_at(index)
 
     unbroken = fresh()
     train_adapter(unbroken, batch_at, RECIPE, tmp_path / "unbroken.pt")
     with pytest.raises(KeyboardInterrupt):
-        train_adapter(fresh(), batch_at, RECIPE, tmp_path / "state.pt", cancel)
+        train_adapter(fresh(), batches, RECIPE, tmp_path / "state.pt", cancel)
     resumed, steps = fresh(), []
     train_adapter(resumed, batch_at, RECIPE, tmp_path / "state.pt", lambda p: steps.append(p.step))
     assert steps == [4]

@@ -120,6 +120,14 @@ def test_the_backbone_keeps_its_own_layers(tmp_path):
     assert dict(transformer.named_modules()) == layers
 
 
+def test_a_loaded_adapter_does_not_hold_its_file(tmp_path):
+    transformer = tiny_transformer()
+    new_objective(transformer).save(tmp_path / "mine.safetensors", torch.float32)
+    checkpoint = read_checkpoint(tmp_path / "mine.safetensors")
+    mapped = {tensor.data_ptr() for tensor in checkpoint.tensors.values()}
+    assert not mapped & {x.data_ptr() for x in load_adapter(checkpoint, transformer).parameters()}
+
+
 def test_a_file_for_another_backbone_or_release_is_refused(tmp_path):
     new_objective(tiny_transformer()).save(tmp_path / "mine.safetensors")
     checkpoint = read_checkpoint(tmp_path / "mine.safetensors")
