@@ -10,7 +10,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ponderweaver.kernels.rotary import rotary_table
+from ponderweaver.kernels.rotary import rotary_table, rotate
 
 
 def layer_norm(x):
@@ -24,12 +24,6 @@ def heads_first(x, heads):
 def attend(query, key, value, **options):
     query, key = query.to(value.dtype), key.to(value.dtype)
     return F.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2).flatten(2)
-
-
-def turn(x, table):
-    first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = table.unbind(-1)
-    return torch.stack([first * cos - second * sin, first * sin + second * cos], -1).flatten(-2)
 
 
 class BaselineInfinity:
@@ -77,11 +71,11 @@ class BaselineInfinity:
 
         normed = torch.addcmul(shift1, layer_norm(x), 1 + scale1)
         query, key, value = layer("qkv", "sa.mat_qkv", normed).chunk(3, -1)
-        query = heads_first(query + self.w[f"{name}.sa.q_bias"], self.heads)
-        value = heads_first(value + self.w[f"{name}.sa.v_bias"], self.heads)
+        query = heads_first(query + self.w[f"{name}.sa.q_bias"], self.heads).contiguous()
+        value = heads_first(value + self.w[f"{name}.sa.v_bias"], self.heads).contiguous()
         gain = self.w[f"{name}.sa.scale_mul_1H11"].float().clamp_max(math.log(100)).exp()
-        query = turn(F.normalize(query.float(), dim=-1) * gain, table)
-        key = turn(F.normalize(heads_first(key, self.heads).float(), dim=-1), table)
+        query = rotate(F.normalize(query.float(), dim=-1) * gain, table)
+        key = rotate(F.normalize(heads_first(key, self.heads).contiguous().float(), dim=-1), table)
         if index in cache:
             key, value = (
                 torch.cat(pair, 2) for pair in zip(cache[index], (key, value), strict=True)

@@ -28,8 +28,8 @@ SURVEY = {
     "one condition, new seed": CONTROL,
     "three conditions": Case(conditions=3),
     "editing": Case(editing=True),
-    "training step": Case(training=True),
     "8B": Case("8B"),
+    "training step": Case(training=True),
 }
 GROWTH = {"usual": EXACT, "batch 10": Case(batch=10), "prompt x10": Case(words=319)}
 COLUMNS = ["Cold s", "Warm s", "Text", "Transformer", "VAE", "TFLOP/s", "Peak GB"]
@@ -71,11 +71,13 @@ class Bench:
     def measure(self, side, case, budget, depth, vae_cut, warm_up=True):
         """Return one side's figures for a case, in the order of `COLUMNS`."""
         rig, twin, counter, clock, flops = self.rig(case.model, budget, depth, vae_cut)
-        cold, stages = self.timed(clock, rig.scale, getattr(rig, side)(case), warm_up)
+        # A backward pass cannot be timed by stage, so a training step is left as it was cut.
+        scale = dict.fromkeys(rig.scale, 1) if case.training else rig.scale
+        cold, stages = self.timed(clock, scale, getattr(rig, side)(case), warm_up)
         peak = "-" if self.cut else torch.cuda.max_memory_allocated() / 1e9
         with on_meta(), counter:
             work = flops.measure(getattr(twin, side)(case))
-        warm, total = sum(stages.values()), sum(x * rig.scale[stage] for stage, x in work.items())
+        warm, total = sum(stages.values()), sum(x * scale[stage] for stage, x in work.items())
         text, vae = stages.get("text", 0.0), stages.get("vae", 0.0)
         return [cold or "-", warm, text, warm - text - vae, vae, total / warm / 1e12, peak]
 
@@ -103,8 +105,9 @@ class Bench:
         for name, case in SURVEY.items():
             # The baseline's dense mask does not fit a card at 1024 px.
             own = "0.25M" if case.training and not self.cut else budget
-            theirs = self.measure("theirs", case, own, 2, 2, warm_up=False)
-            ours = self.measure("ours", case, own, 2, 2)
+            depth = 6 if case.training else 2
+            theirs, ours = (self.measure(side, case, own, depth, 2) for side in ("theirs", "ours"))
+            name += f", {depth} blocks" * (case.training and self.cut)
             rows.append([name, theirs[1], *ours, theirs[1] / ours[1]])
         print_table([f"Budget {budget}", "Baseline s", *COLUMNS, "Speed-up"], rows)
 
