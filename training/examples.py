@@ -132,8 +132,11 @@ def _rows(path: Path) -> Iterator[tuple[int, Any]]:
     text = read_text(path)
     if path.suffix.lower() == ".csv":
         header = text.lstrip().partition("\n")[0]
+        if not any(name in header.lower() for name in PICTURE_COLUMNS):
+            raise ValueError(f"{path} must begin with a header row, such as file_name,text.")
         reader = csv.DictReader(io.StringIO(text.lstrip()), delimiter=max(",;\t", key=header.count))
-        yield from ((reader.line_num, row) for row in reader if any(row.values()))
+        filled = (row for row in reader if any(str(cell or "").strip() for cell in row.values()))
+        yield from ((reader.line_num, row) for row in filled)
         return
     for number, line in enumerate(text.split("\n"), 1):
         try:

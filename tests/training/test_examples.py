@@ -52,7 +52,7 @@ ROW = {"image": "D:\\old\\data\\images\\a.png", "text": CAPTION, "hed": "/old/da
                 }
             ),
         ),
-        ("metadata.csv", f'file_name,text,hed\nimages/a.png,"{CAPTION}",hed/a.png\n,,\n'),
+        ("metadata.csv", f'file_name,text,hed\nimages/a.png,"{CAPTION}",hed/a.png\n,,\n  \n'),
         ("metadata.csv", f"\ufeffFile_Name;Text;hed\r\nimages/a.png;{CAPTION};hed/a.png\r\n"),
         ("images/a.txt", CAPTION),
     ],
@@ -91,6 +91,12 @@ def test_all_missing_and_unreadable_captions_are_named_at_once(tmp_path):
     with pytest.raises(
         ValueError, match=r"(?s)empty.png has no.*legacy.txt is not Unicode.*lost.png"
     ):
+        find_examples(tmp_path)
+
+
+def test_a_title_above_the_header_is_named_as_the_cause(tmp_path):
+    (tmp_path / "metadata.csv").write_text("My pictures\nfile_name,text\na.png,x\n")
+    with pytest.raises(ValueError, match="must begin with a header row"):
         find_examples(tmp_path)
 
 
