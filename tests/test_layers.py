@@ -43,3 +43,10 @@ def test_the_command_line_runs_without_comfyui_triton_or_opencv(tmp_path):
     arguments = ["generate", "--model", "demo", "--prompt", "a red ball", "--out", "ball.png"]
     subprocess.run([sys.executable, "-P", "-c", code, *arguments], cwd=tmp_path, check=True)
     assert (tmp_path / "ball.png").exists()
+
+
+def test_generating_never_waits_for_torch_compile():
+    for folder in ("kernels", "models", "nodes"):
+        for path in (ROOT / folder).rglob("*.py"):
+            nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            assert not any(getattr(node, "attr", "") == "compile" for node in nodes), path

@@ -13,6 +13,7 @@ from accelerate.utils import broadcast_object_list
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..kernels.conditions import default_settings
 from ..kernels.pictures import Frame, Size, digest
 from ..models.checkpoints import write_checkpoint
 from ..models.conditions import KINDS
@@ -137,6 +138,10 @@ class Dataset:
         ]
         self.pictures = self._fill("Encoding pictures", keys, encode)
         self.canvases = canvases
+        # What made each kind's maps, for the result's metadata. Supplied ones are of unknown make.
+        self.preprocessors = {
+            k: {} if k in examples[0].maps else default_settings(k) for k in kinds
+        }
         self._epochs: Recent[list[list[int]]] = Recent(2)
 
     def _identify(self, results: Iterable[Tensor]) -> str:

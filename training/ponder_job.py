@@ -8,7 +8,6 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from ..kernels.conditions import default_settings
 from ..kernels.pictures import Size, clean_picture
 from ..models.conditions import Condition, ConditionSet
 from ..models.infinity.schedule import Schedule
@@ -45,7 +44,6 @@ def _config(
         aligned=True,
         zero_output=True,
         selector_width=(selector_width or width) if len(kinds) > 1 else 0,
-        preprocessors={kind: default_settings(kind) for kind in kinds},
         made_for=MadeFor(side=side, text_tokens=0),
     )
 
@@ -72,6 +70,7 @@ def train_ponder(
             draw=lambda text, seed: parts.draw(parts.read(text), (parts.side,) * 2, seed, device),
         )
         data = Dataset(examples, kinds, encoders, job.depth, job.cache, watcher.status)
+        config = replace(config, preprocessors=data.preprocessors)
         parts.release()
         torch.manual_seed(job.recipe.seed)
         net = new_control_net(config, flux, compute)

@@ -6,7 +6,6 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from ..kernels.conditions import default_settings
 from ..models.checkpoints import Checkpoint
 from ..models.generation import VARModel, generate
 from ..models.infinity.backbone import Backbone, BackboneFiles
@@ -73,7 +72,7 @@ def train_scaleweaver(
         runtime.load_alone(backbone.transformer)
 
         shape = backbone.transformer.config
-        config = AdapterConfig(kind, shape, shape.depth // 2, default_settings(kind), rank, rank)
+        config = AdapterConfig(kind, shape, shape.depth // 2, data.preprocessors[kind], rank, rank)
         scales = coarse_scales(files.budget) if low_memory else 0
         recompute = low_memory or BUDGETS[files.budget] > SCALES_WITHOUT_RECOMPUTE
         torch.manual_seed(job.recipe.seed)

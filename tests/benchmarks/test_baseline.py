@@ -9,6 +9,7 @@ from memory import generation_stages
 from ponderweaver.models.infinity.loading import load_vae
 from ponderweaver.models.infinity.quantiser import Quantiser
 from ponderweaver.models.infinity.schedule import Schedule
+from ponderweaver.models.request import Request
 from ponderweaver.training.objectives import teacher_forced_logits
 from tiny import new_objective, saved_and_loaded, tiny_transformer
 from var_rig import Case, plain_adapter
@@ -65,6 +66,11 @@ def test_the_baseline_vae_is_the_packs():
     ours, theirs = load_vae(checkpoint), BaselineVAE(checkpoint.tensors, torch.float32)
     pair = (vae.decode(vae.encode(picture)) for vae in (ours, theirs))
     torch.testing.assert_close(*pair, atol=1e-4, rtol=0)
+
+
+def test_the_default_2b_workflow_with_an_adapter_fits_a_12_gb_card():
+    stages = generation_stages(Case(conditions=1, image_guidance=Request.image_guidance))
+    assert max(stage["weights"] + stage["working"] for stage in stages) < 10.5e9
 
 
 @pytest.mark.parametrize("room", [float("inf"), 0])

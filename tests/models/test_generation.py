@@ -94,6 +94,21 @@ def test_a_control_that_cannot_act_changes_nothing(draw, control, off):
     assert torch.equal(draw(control(**off), depth), draw(depth))
 
 
+def test_a_hint_of_one_pixel_is_a_flat_map(draw, control):
+    dot = torch.tensor([0.2, 0.4, 0.9]).view(1, 3, 1, 1)
+    flat = draw(control("blur", dot.expand(-1, -1, 128, 128)))
+    torch.testing.assert_close(draw(control("blur", dot)), flat)
+
+
+@pytest.mark.parametrize("speed", ["skip fine guidance", "skip fine detail"])
+def test_a_preset_keeps_the_picture_at_every_aspect_ratio(draw, control, speed):
+    for ratio in RATIOS:
+        size = {"width": 100, "height": round(100 * ratio)}
+        assert (
+            15 < measures.psnr(draw(control(), speed=speed, **size), draw(control(), **size)) < 99
+        )
+
+
 def test_a_hint_at_another_size_or_aspect_gives_the_same_picture(draw, control):
     clean, size = draw(control()), {"width": 128, "height": 128}
     for form in (F.interpolate(EDGES, scale_factor=3.0), F.pad(EDGES, (20, 20), value=1.0)):

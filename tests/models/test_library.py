@@ -19,9 +19,9 @@ FILES = {
 
 
 class Hub(BaseHTTPRequestHandler):
-    """A stand-in for the hub on loopback. It refuses the files in `refused`."""
+    """A hub on loopback. It refuses the files in `refused`, and cuts those in `cut`."""
 
-    refused = ()
+    refused = cut = ()
 
     def do_HEAD(self):
         path = self.path.partition("?")[0]
@@ -36,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{abs(hash(name))}"')
         self.end_headers()
-        return body
+        return body[:100] if name in self.cut else body
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -68,14 +68,18 @@ def test_a_chosen_download_arrives_once_and_alone(name, hub, tmp_path, monkeypat
     assert shelf.choose(download.choice, [download]) == path
 
 
-def test_a_failed_download_leaves_no_model_and_says_where_to_put_it(hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fault", ["refused", "cut"])
+def test_a_failed_download_leaves_no_model_and_says_where_to_put_it(
+    fault, hub, tmp_path, monkeypatch
+):
     shelf, download = Shelf([tmp_path]), Download("a/b", "many")
-    monkeypatch.setattr(Hub, "refused", ["many/0.safetensors"])
+    monkeypatch.setattr(Hub, fault, ["many/0.safetensors"])
     with pytest.raises(ModelFileError, match=f"huggingface.co/a/b and put it at {tmp_path}"):
         shelf.choose(download.choice, [download])
     assert shelf.entries() == {}
-    monkeypatch.setattr(Hub, "refused", ())
-    assert (shelf.choose(download.choice, [download]) / "0.safetensors").exists()
+    monkeypatch.setattr(Hub, fault, ())
+    shard = shelf.choose(download.choice, [download]) / "0.safetensors"
+    assert shard.read_bytes() == FILES["many/0.safetensors"]
 
 
 def test_only_listed_models_can_be_chosen(tmp_path):
