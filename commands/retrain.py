@@ -29,7 +29,7 @@ def add_commands(commands: Any) -> None:
 
 def _new_flux(comfyui: Path | None, shape: Any, tensors: Any) -> Any:
     use_comfyui(comfyui)
-    from ..nodes.flux import training_flux
+    from ..nodes.flux_training import training_flux
 
     return training_flux(shape, tensors, plain_attention)
 

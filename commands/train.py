@@ -37,8 +37,9 @@ def run(options: argparse.Namespace) -> None:
     """Train, or continue the run that made the same output."""
     from accelerate import PartialState
 
-    from ..training.job import Job, Watcher, describe
+    from ..training.job import Job
     from ..training.ponder_job import train_ponder
+    from ..training.progress import Watcher, describe
     from ..training.scaleweaver_job import train_scaleweaver
 
     state = PartialState(cpu=shared.choose_device().type == "cpu")

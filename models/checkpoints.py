@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .files import replacing
+from .atomic import replacing
 from .host import STANDALONE, Host
 
 Module = TypeVar("Module", bound=nn.Module)

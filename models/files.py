@@ -1,7 +1,5 @@
-"""Picture files, and writing any file atomically."""
+"""Pictures to and from Pillow and files."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from ..kernels.pictures import clean_picture
+from .atomic import replacing
 
 
 def from_pillow(image: Image.Image, name: str = "picture") -> Tensor:
@@ -50,15 +49,3 @@ def write_picture(path: Path, picture: Tensor) -> None:
         to_pillow(picture).save(
             partial, Image.registered_extensions()[path.suffix.lower()], quality=95
         )
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write, which then takes `path`'s place whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from ..models.ponder.control_net import MadeFor
 from ..training.flow import FluxParts
 from . import sockets
 from .demo import DemoCLIP, DemoVAE
-from .flux import TrainingFlux, training_flux
+from .flux_training import TrainingFlux, training_flux
 from .ponder_inputs import encode_prompt
 from .ponder_patch import check_is_flux
 

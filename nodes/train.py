@@ -20,7 +20,7 @@ from ..models.request import parse_kinds
 from ..models.scaleweaver.adapter import AdapterConfig
 from ..training.recipe import PONDER_RECIPE, Recipe
 from . import sockets
-from .flux import gradients_through_flux
+from .flux_training import gradients_through_flux
 from .folders import ADAPTERS, CONTROL_NETS, FLUXES, Menu
 from .preprocess import depth_estimator, depth_model_input
 
@@ -123,7 +123,7 @@ def _training(
 
 
 def _result(node: Any, outcome: Any) -> io.NodeOutput:
-    from ..training.job import loss_plot
+    from ..training.progress import loss_plot
 
     plot, sample = map(sockets.to_image, (loss_plot(outcome.losses), outcome.sample))
     return io.NodeOutput(plot, sample, ui=ui.PreviewImage(plot, cls=node))

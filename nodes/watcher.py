@@ -5,8 +5,8 @@ import time
 
 from torch import Tensor
 
-from ..training.job import Watcher, describe, loss_plot
 from ..training.loop import Progress
+from ..training.progress import Watcher, describe, loss_plot
 from .runtime import ComfyRuntime
 
 PLOT_SECONDS = 5

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.pictures import Size
-from ..models.files import replacing, write_picture
+from ..models.atomic import replacing
+from ..models.files import write_picture
 from ..models.preprocess import DERIVED_KINDS, Estimator, fidelity
 from .dataset import Status, check_examples, load_example
 from .examples import Example

@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import nn
 
-from ..models.files import replacing
+from ..models.atomic import replacing
 from .recipe import Recipe
 
 STATE_VERSION = 1

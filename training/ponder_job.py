@@ -17,9 +17,10 @@ from ..models.precision import training_type
 from .dataset import Dataset, Encoders
 from .examples import find_examples
 from .flow import FluxParts
-from .job import Job, Outcome, Watcher
+from .job import Job, Outcome
 from .objectives import DROPOUT
 from .ponder import KINDS_PER_BATCH, PonderBatch, PonderObjective, new_control_net
+from .progress import Watcher
 
 
 def bucket(size: Size, side: int) -> Size:

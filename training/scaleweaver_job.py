@@ -18,8 +18,9 @@ from ..models.scaleweaver.adapter import AdapterConfig, adapter_settings, load_a
 from ..models.scaleweaver.control import Control
 from .dataset import Dataset, Encoders, load_example
 from .examples import find_examples
-from .job import Job, Outcome, Watcher
+from .job import Job, Outcome
 from .objectives import ScaleBatch
+from .progress import Watcher
 from .scaleweaver import AdapterObjective, ControlBatch, lora_plus
 
 # Up to this many scales, keeping every activation costs little.

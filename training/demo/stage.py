@@ -16,8 +16,8 @@ from ...models.checkpoints import read_checkpoint
 from ...models.host import Host
 from ...models.infinity.loading import load_vae
 from ...models.precision import Precision
-from ..job import describe
 from ..loop import Progress, train
+from ..progress import describe
 from ..recipe import Recipe
 from .pool import ScenePool
 

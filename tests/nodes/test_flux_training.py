@@ -16,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("comfyui")
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_gradient_of_the_residuals_is_the_true_slope(recompute):
-    from ponderweaver.nodes.flux import TrainingFlux, build_flux
+    from ponderweaver.nodes.flux import build_flux
+    from ponderweaver.nodes.flux_training import TrainingFlux
 
     checkpoint = read_checkpoint(demo.FOLDER / demo.FLUX)
     model = build_flux(checkpoint.settings["shape"], torch.float32)
@@ -38,7 +39,7 @@ def test_the_gradient_of_the_residuals_is_the_true_slope(recompute):
 
 
 def test_flux_runs_when_its_weights_are_of_another_type_than_the_step():
-    from ponderweaver.nodes.flux import training_flux
+    from ponderweaver.nodes.flux_training import training_flux
 
     checkpoint = read_checkpoint(demo.FOLDER / demo.FLUX)
     flux = training_flux(checkpoint.settings["shape"], checkpoint.tensors, torch_attention)
