@@ -1,4 +1,4 @@
-"""A long session, and the host's configuration."""
+"""A long day's use, and the host's configuration."""
 
 import contextlib
 import random
