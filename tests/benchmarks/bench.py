@@ -46,9 +46,13 @@ class Bench:
         """Return a rig, its twin with no storage, and their meters. One is kept at a time."""
         if shape not in self.rigs:
             self.rigs.clear()
-            model, budget, depth, vae_cut = shape
+            model, budget, depth, vae_cut, training = shape
             cuts = (depth, vae_cut) if self.cut else ()
-            rig, twin = (Rig(model, budget, x, self.precision, *cuts) for x in (self.device, META))
+            rig = Rig(model, budget, self.device, self.precision, *cuts)
+            # Counting is slow, and scales exactly, so the twin is cut wherever it can be.
+            twin = Rig(
+                model, budget, META, self.precision, *(cuts if training else (depth, vae_cut))
+            )
             counter = FlopCounterMode(display=False)
             meters = Meter(wall_clock(self.device)), Meter(counter.get_total_flops)
             for watched, meter in zip((rig, twin), meters, strict=True):
@@ -70,14 +74,18 @@ class Bench:
 
     def measure(self, side, case, budget, depth, vae_cut, warm_up=True):
         """Return one side's figures for a case, in the order of `COLUMNS`."""
-        rig, twin, counter, clock, flops = self.rig(case.model, budget, depth, vae_cut)
+        rig, twin, counter, clock, flops = self.rig(
+            case.model, budget, depth, vae_cut, case.training
+        )
         # A backward pass cannot be timed by stage, so a training step is left as it was cut.
-        scale = dict.fromkeys(rig.scale, 1) if case.training else rig.scale
+        scale, twin_scale = (
+            dict.fromkeys(x.scale, 1) if case.training else x.scale for x in (rig, twin)
+        )
         cold, stages = self.timed(clock, scale, getattr(rig, side)(case), warm_up)
         peak = "-" if self.cut else torch.cuda.max_memory_allocated() / 1e9
         with on_meta(), counter:
             work = flops.measure(getattr(twin, side)(case))
-        warm, total = sum(stages.values()), sum(x * scale[stage] for stage, x in work.items())
+        warm, total = sum(stages.values()), sum(x * twin_scale[stage] for stage, x in work.items())
         text, vae = stages.get("text", 0.0), stages.get("vae", 0.0)
         return [cold or "-", warm, text, warm - text - vae, vae, total / warm / 1e12, peak]
 
