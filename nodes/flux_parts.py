@@ -13,6 +13,7 @@ from torch import Tensor
 from ..kernels.attention import torch_attention
 from ..models import demo
 from ..models.checkpoints import read_checkpoint
+from ..models.ponder import miniature
 from ..models.ponder.control_net import MadeFor
 from ..training.flow import FluxParts
 from . import sockets
@@ -20,8 +21,6 @@ from .demo import DemoCLIP, DemoVAE
 from .flux_training import TrainingFlux, training_flux
 from .ponder_inputs import encode_prompt
 from .ponder_patch import check_is_flux
-
-DEMO_SIDE = 128
 
 
 def _denoiser(path: Path | None, fp8: bool) -> TrainingFlux:
@@ -67,7 +66,7 @@ def flux_parts(path: Path | None, clip: Any, vae: Any, fp8: bool = False) -> Flu
         with torch.inference_mode():
             comfy.model_management.unload_all_models()
 
-    name, side = (path.name, MadeFor.side) if path else (demo.NAME, DEMO_SIDE)
+    name, side = (path.name, MadeFor.side) if path else (demo.NAME, miniature.SIDE)
     return FluxParts(name, _denoiser(path, fp8), read, encode, decode, release, side)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..models.checkpoints import read_checkpoint
 from ..models.conditions import ConditionSet
-from ..models.ponder.control_net import ControlNet, token_grid
+from ..models.ponder.control_net import STEPS, STRENGTH, ControlNet, token_grid
 from ..models.ponder.loading import load_control_net
 from ..models.routing import selection_map
 from . import sockets
@@ -26,7 +26,7 @@ def _control_inputs() -> list[io.Input]:
         io.Model.Input("model", tooltip="A FLUX.1 model, with any LoRAs. It is not changed."),
         sockets.ControlNetType.Input("control_net", tooltip="A PixelPonder control net."),
         sockets.ConditionsType.Input("conditions", tooltip="The condition set."),
-        sockets.number("strength", 0.8, 4.0, "How strongly it steers. 0 bypasses it."),
+        sockets.number("strength", STRENGTH, 4.0, "How strongly it steers. 0 bypasses it."),
         *sockets.range_inputs("denoising"),
     ]
 
@@ -105,7 +105,7 @@ class PonderSampler(io.ComfyNode):
                 io.Conditioning.Input("positive", tooltip="The prompt, from Ponder Text Encode."),
                 io.Latent.Input("latent_image", tooltip="Ponder Empty Latent gives the best size."),
                 sockets.seed_input("The seed of the noise."),
-                io.Int.Input("steps", default=25, min=1, max=10000, tooltip="Denoising steps."),
+                io.Int.Input("steps", default=STEPS, min=1, max=10000, tooltip="Denoising steps."),
                 sockets.number("cfg", 1.0, 100, "Guidance away from the negative. FLUX uses 1."),
                 io.Combo.Input(
                     "sampler_name", samplers.SAMPLERS, default="euler", tooltip="As in KSampler."

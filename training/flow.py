@@ -12,12 +12,9 @@ from torch import Tensor
 
 from ..kernels.pictures import Size
 from ..models.conditions import ConditionSet
-from ..models.ponder.control_net import PIXELS_PER_CELL, ControlNet, MadeFor
+from ..models.ponder.control_net import PIXELS_PER_CELL, STEPS, STRENGTH, ControlNet, MadeFor
 from ..models.ponder.guide import Guide
 from ..models.ponder.residuals import Denoiser, Step
-
-STEPS = 25
-STRENGTH = 0.8
 
 
 def flow_loss(

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..models.atomic import replacing
 from ..models.files import write_picture
+from ..models.precision import training_type
 from ..models.preprocess import Estimator
 from .loop import Progress, train
 from .progress import Watcher, loss_plot
@@ -83,8 +84,11 @@ class Job:
     ) -> Outcome:
         """Train. Each saved state also gets a loss plot and a sample in the run's folder."""
         self._check_settings(identity)
+        in_bfloat16 = training_type(PartialState().device) == torch.bfloat16
+        recipe, picture = replace(self.recipe, bfloat16=in_bfloat16), None
 
         def report(progress: Progress) -> None:
+            nonlocal picture
             picture = None
             if progress.saved:
                 picture = sample()
@@ -92,10 +96,9 @@ class Job:
                 write_picture(self.folder / "loss.png", loss_plot(progress.losses)[0])
             watcher.progress(progress, picture)
 
-        losses = train(
-            objective, optimizer, batch_at, self.recipe, self.folder / "state.pt", report
-        )
+        losses = train(objective, optimizer, batch_at, recipe, self.folder / "state.pt", report)
         if not PartialState().is_main_process:
             return Outcome(losses, None)
         save(self.out)
-        return Outcome(losses, sample())
+        # The last step drew its sample, unless the run was finished already.
+        return Outcome(losses, sample() if picture is None else picture)

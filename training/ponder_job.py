@@ -56,7 +56,6 @@ def train_ponder(
     with job.claimed():
         examples, device = find_examples(job.data, kinds), PartialState().device
         compute, flux = training_type(device), parts.denoiser.tensors()
-        job = replace(job, recipe=replace(job.recipe, bfloat16=compute == torch.bfloat16))
         config = _config(flux, kinds, parts.side, selector_width)
 
         def read(prompt: str) -> dict[str, Tensor]:

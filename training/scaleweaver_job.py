@@ -1,6 +1,6 @@
 """From a user's pictures to a ScaleWeaver adapter."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import torch
 from accelerate import PartialState
@@ -60,7 +60,6 @@ def train_scaleweaver(
     with job.claimed():
         examples, device = find_examples(job.data, [kind]), PartialState().device
         runtime, compute = Runtime(device), training_type(device)
-        job = replace(job, recipe=replace(job.recipe, bfloat16=compute == torch.bfloat16))
         backbone = Backbone.load(files, Precision.named("fp8" if low_memory else "auto", compute))
         data = Dataset(
             examples, [kind], _encoders(backbone, runtime), job.depth, job.cache, watcher.status

@@ -16,6 +16,8 @@ from .selector import Embedded, Selector
 
 HINT_CHANNELS = 16
 PIXELS_PER_CELL = 8
+# The released pipeline's, and the defaults for every control net.
+STEPS, STRENGTH = 25, 0.8
 
 
 @dataclass(frozen=True)

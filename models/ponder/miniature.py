@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..infinity.text import TextEncoder
 
+SIDE = 128
 TEXT_TOKENS = 12
 # Brings the demo VAE's latents to about unit variance, as FLUX's own scaling does.
 LATENT_GAIN = 2.0

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from filelock import FileLock
 from ponderweaver.__main__ import main
 from ponderweaver.training.demo.export import write_scenes
 from ponderweaver.training.demo.scenes import FIRST_UNSEEN
-from server import COMFYUI
+from server import COMFYUI, free_port
 
 ON_FLUX = ("--method", "pixelponder", "--comfyui", str(COMFYUI))
 
@@ -104,12 +103,9 @@ def test_prompts_alone_are_enough(extra, tmp_path):
 
 
 def test_two_processes_reach_the_weights_of_one(unseen, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     # With no card in sight, the processes that --multi_gpu starts meet on the CPU.
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     command = [sys.executable, *launch, *address, "-m", "ponderweaver"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     options = {"batch": 4, "micro": 2, "rate": "1e-3"}

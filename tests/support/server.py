@@ -86,11 +86,15 @@ class Server:
         return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
 
 
-@contextlib.contextmanager
-def running(base, pack=ROOT):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(base, pack=ROOT):
+    port = free_port()
     server, log = Server(base, port), base / "server.log"
     with log.open("w") as sink:
         process = subprocess.Popen(

@@ -15,7 +15,7 @@ from ...models.infinity.text import TextEncoder
 from ...models.ponder.control_net import ControlNetConfig, MadeFor
 from ...models.ponder.guide import Guide
 from ...models.ponder.loading import save_control_net
-from ...models.ponder.miniature import LATENT_GAIN, flux_prompts
+from ...models.ponder.miniature import LATENT_GAIN, SIDE, flux_prompts
 from ..ponder import KINDS_PER_BATCH, PonderBatch, PonderObjective, new_control_net
 from ..ponder_variants import ReleasedRuleGuide
 from .backbone import CONFIG as BACKBONE
@@ -34,7 +34,7 @@ CONFIG = ControlNetConfig(
     zero_output=True,
     selector_width=64,
     preprocessors={kind: default_settings(kind) for kind in ("canny", "soft_edge")},
-    made_for=MadeFor(side=128, text_tokens=0),
+    made_for=MadeFor(side=SIDE, text_tokens=0),
 )
 RELEASED_RULE = replace(CONFIG, aligned=False, zero_output=False, selector_width=0)
 PATCH_ODDS = {2: 0.85, 4: 0.1, 8: 0.05}
