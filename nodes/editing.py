@@ -50,8 +50,8 @@ class ApplySourceImage(io.ComfyNode):
             ),
             _strength(
                 "mask_strength",
-                "How much changes inside the mask: 1 replaces it, about 0.3 touches it up, and 0 "
-                "returns the image.",
+                "How much changes inside the mask: 1 replaces it, about 0.3 touches it up and "
+                "keeps its texture, and 0 returns the image.",
             ),
             _strength(
                 "prompt_strength",

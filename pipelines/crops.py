@@ -21,7 +21,8 @@ CONTEXT_SHARE = 0.25
 SEARCH_CELLS = 256
 
 
-def _expanded(box: Box, pixels: int, whole: Size) -> Box:
+def expanded(box: Box, pixels: int, whole: Size) -> Box:
+    """Return a box with a margin, within an image of the size `whole`."""
     top, left = max(box.top - pixels, 0), max(box.left - pixels, 0)
     return Box(top, left, min(box.bottom + pixels, whole[0]), min(box.right + pixels, whole[1]))
 
@@ -35,18 +36,22 @@ def _overlap(a: Box, b: Box) -> bool:
 
 
 def _with_context(box: Box, context: int, whole: Size) -> Box:
-    return _expanded(box, context or math.ceil(CONTEXT_SHARE * max(box.size)), whole)
+    return expanded(box, context or math.ceil(CONTEXT_SHARE * max(box.size)), whole)
 
 
 def _painted_boxes(mask: Tensor) -> list[Box]:
     """Return the bounds of a mask's separate parts, joining near ones until they are few."""
     cell = math.ceil(max(mask.shape) / SEARCH_CELLS)
-    cells = F.max_pool2d(mask, cell, ceil_mode=True)[0] > FAINT
+    # Most rows of a large mask are empty, and this finds them faster than pooling.
+    if not len(painted := (mask[0, 0].amax(1) > FAINT).nonzero()):
+        return []
+    first, last = int(painted[0]), int(painted[-1])
+    cells = F.max_pool2d(mask[0, :, first : last + 1], cell, ceil_mode=True) > FAINT
     while (found := ndimage.label(cells[0].numpy(), torch.ones(3, 3)))[1] > MAX_REGIONS:
         cells, cell = F.max_pool2d(cells.float(), 2, ceil_mode=True) > 0, 2 * cell
     boxes = []
     for y, x in ndimage.find_objects(found[0]):
-        rough = Box(cell * y.start, cell * x.start, cell * y.stop, cell * x.stop)
+        rough = Box(first + cell * y.start, cell * x.start, first + cell * y.stop, cell * x.stop)
         part = rough.of(mask[0, 0])
         rows = rough.top + (part.amax(1) > FAINT).nonzero()
         columns = rough.left + (part.amax(0) > FAINT).nonzero()
@@ -57,7 +62,7 @@ def _painted_boxes(mask: Tensor) -> list[Box]:
 def find_regions(mask: Tensor, margin: int, context: int) -> list[Box]:
     """Return the boxes that may change. Parts that lie in each other's context share one."""
     whole = (mask.shape[2], mask.shape[3])
-    boxes = [_expanded(box, margin, whole) for box in _painted_boxes(mask)]
+    boxes = [expanded(box, margin, whole) for box in _painted_boxes(mask)]
 
     def are_near(a: Box, b: Box) -> bool:
         return any(_overlap(_with_context(x, context, whole), y) for x, y in ((a, b), (b, a)))

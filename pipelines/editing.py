@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 
 from ..kernels.bits import log_odds
@@ -15,6 +16,10 @@ from .stitching import ramp
 KEEP_MARGIN = 0.2
 # A prompt edit's gate opens between these shares of the prompts' greatest disagreement.
 DISAGREEMENT = (0.15, 0.3)
+# At full strength, it opens at shares that are this many times lower.
+WIDEST = 4
+# In padding, each scale fades in from the original over this many of its own cells.
+FADE_CELLS = 2
 
 
 def agreement(quantiser: Quantiser, scale: int, logits: Tensor, bits: Tensor) -> Tensor:
@@ -23,11 +28,22 @@ def agreement(quantiser: Quantiser, scale: int, logits: Tensor, bits: Tensor) ->
     return torch.where(bits, one, 1 - one)
 
 
-def disagreement(quantiser: Quantiser, drops: Sequence[Tensor]) -> Tensor:
-    """Return a gate that is open where a new prompt lowers the source bits' probabilities."""
-    maps = [resize(drop.clamp_min(0).mean(1, keepdim=True), quantiser.grid()) for drop in drops]
-    total = torch.stack(maps).sum(0)
-    return ramp(total / total.max().clamp_min(1e-6), *DISAGREEMENT)
+def disagreement(quantiser: Quantiser, drops: Sequence[Tensor], strength: float) -> Tensor:
+    """Return a gate that is open where a new prompt lowers the source bits' probabilities.
+
+    The drops are squared, since any change of prompt moves all bits a little. Above half
+    strength the gate widens, to make room for a new shape.
+    """
+    maps = (drop.clamp_min(0).square().mean(1, keepdim=True) for drop in drops)
+    total = torch.stack([resize(x, quantiser.grid()) for x in maps]).sum(0)
+    widening = WIDEST ** max(2 * strength - 1, 0)
+    return ramp(widening * total / total.max().clamp_min(1e-9), *DISAGREEMENT)
+
+
+def depth_into(gate: Tensor) -> Tensor:
+    """Return each cell's distance from where a gate is closed."""
+    distance = ndimage.distance_transform_edt(gate[0, 0].cpu().numpy())
+    return torch.from_numpy(distance).float().to(gate.device)
 
 
 def keep_margin(drops: Sequence[Tensor], strength: float) -> float:
@@ -48,6 +64,9 @@ class Edit:
     so is a `fraction` of the next. `gate`, on the full latent grid, is 1 where the image may
     change. `confidence` is, per scale, the probability of the source's bits under the source's own
     prompt. A bit is resampled where the new prompt lowers that by more than the `margin`.
+
+    `depth` is each cell's distance into the gate. With it, a scale fades in over its own
+    `FADE_CELLS`, since a coarse residual that is cut off sharply leaves a seam.
     """
 
     bits: Sequence[Tensor] = ()
@@ -56,6 +75,7 @@ class Edit:
     gate: Tensor | None = None
     confidence: Mapping[int, Tensor] = field(default_factory=dict)
     margin: float = KEEP_MARGIN
+    depth: Tensor | None = None
 
     def residual(self, quantiser: Quantiser, scale: int, sampled: Tensor, logits: Tensor) -> Tensor:
         """Return what a scale adds to the latent, after bit keeping and the mask."""
@@ -67,6 +87,8 @@ class Edit:
         if self.gate is None:
             return residual
         gate = self.gate * (1 - self.fraction) if scale == self.forced else self.gate
+        if self.depth is not None:
+            gate = gate * ramp(self.depth, 0, FADE_CELLS * gate.shape[-1] / sampled.shape[-1])
         return torch.lerp(quantiser.residual(self.bits[scale]), residual, gate)
 
 

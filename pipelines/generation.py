@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -13,12 +14,12 @@ from ..conditions.geometry import Frame, Size, crop_to_shape, resize, resize_mas
 from ..conditions.maps import logger
 from ..conditions.routing import selection_map
 from ..conditions.sets import ConditionSet, batch_count, batch_entry
-from ..files.images import to_pillow
+from ..files.images import clean_image, to_pillow
 from ..models.infinity.quantiser import Quantised, Quantiser
 from .backbone import Backbone, preview_image
 from .control import Control, Pairing, pair_conditions
 from .control_plan import ControlPlan
-from .editing import NO_EDIT, Edit, agreement, disagreement, keep_margin
+from .editing import NO_EDIT, Edit, agreement, depth_into, disagreement, keep_margin
 from .guidance import guidance_branches, per_scale
 from .kv_cache import working_bytes
 from .request import SEEDS, Request, check_output
@@ -26,11 +27,13 @@ from .runtime import Runtime
 from .sampling import ScalePredictor, sample
 from .source import Source
 from .speed import PUBLISHED_SCALES, SPEEDS
-from .stitching import changed_pixels
+from .stitching import changed_cells
 from .style import Style, StyleShift
 from .tiles import Tile, source_tiles
 
 MAP_SHRINK = 4
+# A preview skips pixels of an image with twice this side or more.
+PREVIEW_SIDE = 600
 # A prompt edit is located without the last three scales, which are most of the work.
 LOCATING_SHARE = 10 / PUBLISHED_SCALES
 
@@ -42,18 +45,25 @@ Texts = tuple[Tensor, Tensor]
 class Output:
     """The result of one call.
 
-    `tensors` holds the images, (batch, 3, height, width) in [0, 1], with a fourth channel for a
-    source's alpha. `selection` holds a map per scale of the first image, or of its first crop,
-    coloured by the condition that each token read.
+    `pixels` holds the images as (batch, 3, height, width), with a fourth channel for a source's
+    alpha. They are float32, unless they are an inpainted 8-bit source. `selection` holds a map per
+    scale of the first image, or of its first crop, coloured by the condition that each token read.
     """
 
-    tensors: Tensor
+    pixels: Tensor
     selection: Tensor
+
+    @cached_property
+    def tensors(self) -> Tensor:
+        """The images, as float32 in [0, 1]."""
+        return self.pixels if self.pixels.is_floating_point() else self.pixels / 255
 
     @property
     def images(self) -> list[Image.Image]:
         """The images, for Pillow."""
-        return [to_pillow(tensor) for tensor in self.tensors]
+        if self.pixels.is_floating_point():
+            return [to_pillow(tensor) for tensor in self.pixels]
+        return [Image.fromarray(image.permute(1, 2, 0).numpy()) for image in self.pixels]
 
 
 class _Job(NamedTuple):
@@ -68,7 +78,10 @@ class _Job(NamedTuple):
 
 
 class Generation:
-    """One request. Each model does its work for the whole batch before the next is loaded."""
+    """One call, whose requests differ only in their texts.
+
+    Each model does its work for the whole batch before the next is loaded.
+    """
 
     def __init__(
         self,
@@ -77,16 +90,16 @@ class Generation:
         source: Source | None,
         style: Style | None,
         conditions: ConditionSet,
-        request: Request,
+        requests: Sequence[Request],
         runtime: Runtime,
     ) -> None:
-        self.backbone, self.source = backbone, source
+        self.backbone, self.source, self.requests, request = backbone, source, requests, requests[0]
         self.style = style if style and style.strength else None
         self.request, self.conditions, self.runtime = request, conditions, runtime
         self.pairings = pair_conditions(controls, conditions)
         batches = [batch for _, condition in self.pairings for batch in condition.batches]
         batches += (source.batches if source else []) + ([style.image] if style else [])
-        self.count = batch_count(batches, request.batch)
+        self.count = batch_count(batches, request.batch * len(requests))
         self.size = self._output_size()
         check_output(self.size, self.count)
 
@@ -100,14 +113,17 @@ class Generation:
     @torch.no_grad()
     def run(self) -> Output:
         """Generate the batch, one tile at a time, so that each depends on its own seed alone."""
-        runtime, texts = self.runtime, self.texts(self.request.prompt)
-        described = self.source.prompt if self.source else ""
-        source_texts = self.texts(described) if described else None
+        runtime, described = self.runtime, self.source.prompt if self.source else ""
+        prompts = [
+            (self.texts(x), self.texts(replace(x, prompt=described)) if described else None)
+            for x in self.requests
+        ]
         jobs = [self.prepare(i, tile) for i in range(self.count) for tile in self.tiles(i)]
         colours = self.backbone.preview_colours(runtime) if runtime.previews else None
 
         done, total, latents = 0, len(jobs) * (self.scales + 1), []
         for job in jobs:
+            texts, source_texts = prompts[job.number * len(prompts) // self.count]
             for latent in self.latents(job, texts, self.edit(job, texts, source_texts)):
                 done += 1
                 preview = None if colours is None else preview_image(latent, colours)
@@ -117,7 +133,9 @@ class Generation:
         for job, latent in zip(jobs, latents, strict=True):
             image, done = output[job.number : job.number + 1, :3], done + 1
             self.finish(job, latent, image)
-            runtime.report(done, total, image)
+            step = max(1, max(self.size) // PREVIEW_SIDE)
+            preview = clean_image(image[..., ::step, ::step]) if runtime.previews else None
+            runtime.report(done, total, preview)
         return Output(output, self.selection(jobs[0].plan if jobs else None))
 
     def _output_size(self) -> Size:
@@ -137,11 +155,11 @@ class Generation:
             return request.size((height, width))
         return Frame((height, width), self.backbone.canvas_for((height, width))).inner
 
-    def texts(self, prompt: str) -> Texts:
+    def texts(self, request: Request) -> Texts:
         """Return the features of a prompt and of what guidance moves away from."""
-        text = self.backbone.encode_prompt(prompt, self.runtime)
-        if self.request.negative.strip():
-            return text, self.backbone.encode_prompt(self.request.negative, self.runtime)
+        text = self.backbone.encode_prompt(request.prompt, self.runtime)
+        if request.negative.strip():
+            return text, self.backbone.encode_prompt(request.negative, self.runtime)
         return text, self.backbone.transformer.unconditional(len(text))
 
     def tiles(self, index: int) -> Iterator[Tile]:
@@ -210,13 +228,15 @@ class Generation:
         gate = job.tile.gate(quantiser.grid())
         gate = None if gate is None else gate.to(device)
         edit = Edit([scale.bits for scale in scales], forced, job.tile.forced - forced, gate)
-        if source_texts is None or job.tile.is_padding:
+        if job.tile.is_padding and gate is not None:
+            return replace(edit, depth=depth_into(gate))
+        if source_texts is None or not job.tile.is_prompt_edit:
             return edit
         if not (before := self.confidence(job, source_texts, scales, self.scales)):
             return edit
         stop = max(round(LOCATING_SHARE * self.scales), forced + 1)
         drops = [before[i] - x for i, x in self.confidence(job, texts, scales, stop).items()]
-        located = disagreement(quantiser, drops)
+        located = disagreement(quantiser, drops, self.source.prompt_strength)
         margin = keep_margin(drops, self.source.prompt_strength)
         gate = located if gate is None else gate * located
         return replace(edit, gate=gate, confidence=before, margin=margin)
@@ -230,15 +250,14 @@ class Generation:
 
     def background(self) -> Tensor:
         """Return the images that tiles are stitched into: any source, at the output's size."""
-        source = self.source
-        alpha = source.alpha if source else None
-        # Files and ComfyUI hold channels last, so a large source is not reordered in or out.
-        layout = torch.channels_last if source else torch.contiguous_format
-        output = torch.empty(
-            self.count, 3 if alpha is None else 4, *self.size, memory_format=layout
-        )
-        if source:
-            output[:, :3] = resize(crop_to_shape(source.image, self.size), self.size)
+        if (source := self.source) is None:
+            return torch.empty(self.count, 3, *self.size)
+        image, alpha = resize(crop_to_shape(source.image, self.size), self.size), source.alpha
+        # Files and ComfyUI hold channels last, so a large source is not reordered in or out. NumPy
+        # asks the system for huge pages, which makes the copy several times faster.
+        shape = (self.count, *self.size, 3 if alpha is None else 4)
+        output = torch.from_numpy(np.empty(shape, image.numpy().dtype)).movedim(-1, 1)
+        output[:, :3] = image
         if alpha is not None:
             output[:, 3:] = resize_mask(crop_to_shape(alpha, self.size), self.size)
         return output
@@ -246,17 +265,17 @@ class Generation:
     def finish(self, job: _Job, latent: Tensor, image: Tensor) -> None:
         """Decode a tile's latent into its image."""
         decode = partial(self.backbone.decode, runtime=self.runtime)
-        generated, changed, cell = decode(latent), None, self.backbone.vae.config.stride
-        is_prompt_edit = self.source and self.source.prompt and not job.tile.is_padding
-        if is_prompt_edit and job.source_latent is not None:
+        tile, generated, reconstructed = job.tile, decode(latent), None
+        if tile.detail and job.source_latent is not None:
             *_, unedited = job.quantiser.quantise(job.source_latent)
-            changed = changed_pixels(generated, decode(unedited.accumulated), cell)
-            if not changed.any():
-                logger.warning(
-                    "The prompt edit changed nothing. Let the prompt differ more from the source "
-                    "prompt, or raise prompt_strength."
-                )
-        job.tile.stitch(image, generated, changed, cell)
+            reconstructed = decode(unedited.accumulated)
+            if tile.is_prompt_edit:
+                tile = tile.within(changed_cells(latent.cpu(), unedited.accumulated))
+        if not tile.stitch(image, generated, reconstructed, self.backbone.vae.config.stride):
+            logger.warning(
+                "The prompt edit changed nothing. Let the prompt differ more from the source "
+                "prompt, or raise prompt_strength."
+            )
 
     def selection(self, plan: ControlPlan | None) -> Tensor:
         """Return a tile's selection maps, one per scale."""

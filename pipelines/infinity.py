@@ -1,5 +1,6 @@
 """The Infinity pipeline: what the Python API, the nodes and the command line all generate with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,15 +13,16 @@ from ..conditions.kinds import parse_kinds
 from ..conditions.maps import load_map, load_mask, logger
 from ..conditions.preprocess import make_condition
 from ..conditions.sets import NO_CONDITIONS, ConditionSet, Preprocessor
-from ..files.images import ImageLike, as_pixels, name_of, read_image, split_alpha
-from ..models.precision import Precision, best_type
+from ..files.images import ImageLike, read_image
+from ..models.precision import TYPES, Precision, best_type
+from .arguments import check_images, checked, converted, requests_for
 from .backbone import Backbone, BackboneFiles
 from .control import Control
 from .generation import Generation, Output
 from .releases import AUTO, FileResolver, find_adapter
-from .request import Request
 from .runtime import Runtime, choose_device
-from .source import Source, is_transparency
+from .source import Source
+from .source_images import read_source
 from .style import Style
 
 
@@ -28,16 +30,18 @@ def backbone_files(
     model: str | Path | BackboneFiles,
     vae: str | Path | None = None,
     text_encoder: str | Path | None = None,
-    budget: str = AUTO,
+    budget: str | None = AUTO,
     download: bool = False,
 ) -> BackboneFiles:
     """Return a model's files. Those not named are found beside it, or in ComfyUI's layout."""
     if isinstance(model, BackboneFiles):
         return model
+    if not isinstance(model, str | Path):
+        raise TypeError(f"The model must be 'demo' or a path, not {model!r:.60}.")
     path = demo.resolve(model, demo.TRANSFORMER)
     named = (None if x is None else Path(x).expanduser() for x in (vae, text_encoder))
     resolver = FileResolver.around(path.absolute().parent, download)
-    return resolver.files(path, next(named), next(named), budget)
+    return resolver.files(path, next(named), next(named), budget or AUTO)
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,19 @@ class InfinityPipeline:
         cls,
         model: str | Path | BackboneFiles,
         *,
-        precision: str = "auto",
+        precision: str | torch.dtype | None = "auto",
         device: torch.device | str | None = None,
         **files: Any,
     ) -> "InfinityPipeline":
         """Load "demo", or a transformer's file. `files` are the settings of `backbone_files`."""
+        if unknown := files.keys() - {"vae", "text_encoder", "budget", "download"}:
+            raise TypeError(
+                f"There is no setting {min(unknown)}. Use precision, device, vae, text_encoder, "
+                "budget or download."
+            )
         device = choose_device(device)
-        chosen = Precision.named(precision, best_type(device)).on(device)
+        name = next((x for x, dtype in TYPES.items() if dtype == precision), precision or "auto")
+        chosen = Precision.named(str(name), best_type(device)).on(device)
         return cls(Backbone.load(backbone_files(model, **files), chosen), runtime=Runtime(device))
 
     def with_adapter(
@@ -86,6 +96,11 @@ class InfinityPipeline:
         `preprocess`, `image` is a photograph, and the map is made from it as in training. An
         adapter that has learnt several kinds needs the map's `kind`.
         """
+        if not isinstance(adapter, str | Path):
+            raise TypeError(f"The adapter must be a kind or a path, not {adapter!r:.60}.")
+        check_images(image=[] if image is None else image, mask=[] if mask is None else mask)
+        settings = checked(Control, {"strength": strength, "start": start, "end": end})
+        kind = converted("kind", kind or "", str)
         if isinstance(adapter, str) and not Path(adapter).suffix and self.backbone.files:
             (kind,) = parse_kinds(adapter)
             adapter = find_adapter(kind, (), self.backbone.files.transformer)
@@ -100,7 +115,9 @@ class InfinityPipeline:
             if preprocess is True:
                 preprocess = partial(make_condition, kind, settings=known[kind])
         make = preprocess if callable(preprocess) else None
-        control = Control(loaded, hint, strength, start, end, load_mask(mask), make, kind.strip())
+        control = Control(
+            loaded, hint, mask=load_mask(mask), preprocessor=make, kind=kind.strip(), **settings
+        )
         return replace(self, controls=(*self.controls, control))
 
     def with_source(
@@ -112,12 +129,9 @@ class InfinityPipeline:
         """
         if self.source:
             raise ValueError("This model has a source image already, and can take only one.")
-        name = name_of(image, "source image")
-        pixels, alpha = split_alpha(as_pixels(image, name), name)
-        mask = load_mask(mask, "nothing changes")
-        if is_transparency(mask, alpha):
-            alpha = None
-        source = Source(pixels, mask=mask, alpha=alpha, **settings)
+        check_images(image=image, mask=[] if mask is None else mask)
+        pixels, painted, alpha = read_source(image, mask)
+        source = Source(pixels, mask=painted, alpha=alpha, **checked(Source, settings))
         for setting, reason in source.ignored().items():
             logger.warning("The source's %s is ignored: %s.", setting, reason)
         return replace(self, source=source)
@@ -128,12 +142,24 @@ class InfinityPipeline:
         """Take the colours and look of a reference image."""
         if self.style:
             raise ValueError("This model has a style reference already, and can take only one.")
-        style = Style(read_image(image, "style reference"), strength, keep_layout)
-        return replace(self, style=style)
+        check_images(image=image)
+        settings = checked(Style, {"strength": strength, "keep_layout": keep_layout})
+        return replace(self, style=Style(read_image(image, "style reference"), **settings))
 
     def __call__(
-        self, prompt: str, *, conditions: ConditionSet = NO_CONDITIONS, **settings: Any
+        self,
+        prompt: str | Sequence[str],
+        *,
+        conditions: ConditionSet | None = None,
+        **settings: Any,
     ) -> Output:
-        """Generate images. `settings` are the fields of `Request`, such as `seed` and `width`."""
-        inputs = (self.controls, self.source, self.style, conditions, Request(prompt, **settings))
-        return Generation(self.backbone, *inputs, self.runtime).run()
+        """Generate images. `settings` are the fields of `Request`, such as `seed` and `width`.
+
+        A list of prompts gives `batch` images of each in turn.
+        """
+        if not isinstance(conditions := conditions or NO_CONDITIONS, ConditionSet):
+            raise TypeError("conditions must be a ConditionSet([load_condition(...), ...]).")
+        inputs = (self.controls, self.source, self.style, conditions)
+        return Generation(
+            self.backbone, *inputs, requests_for(prompt, settings), self.runtime
+        ).run()

@@ -3,16 +3,18 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
 from ..conditions.geometry import Box, Frame, resize_mask
+from ..files.images import clean_image
 
 # Padding is flat to within this, so that it may have been through a lossy file.
 FLATNESS = 0.02
 # The colour that ComfyUI's pad node fills with.
 STOCK_GREY = 0.5
-# The fill changes in steps of this many to the edge's length.
+# The fill is computed at distances of this many to the edge's length.
 BANDS = 32
 # The median's window is this many times the distance from the edge.
 TAPER = 4
@@ -32,9 +34,9 @@ def _padded_rows(image: Tensor, mask: Tensor, step: int) -> int:
     for padding, the mask must end there squarely, unless the colour is the pad node's.
     """
     rows = range(mask.shape[-2])[::step]
-    colour = image[..., rows[0], :1]
+    colour = clean_image(image[..., rows[0], None, :1])
     for count, row in enumerate(rows):
-        if (image[..., row, :] - colour).abs().max() > FLATNESS:
+        if (clean_image(image[..., row, None, :]) - colour).abs().max() > FLATNESS:
             is_stock = (colour - STOCK_GREY).abs().max() < 1 / 255
             return count if count and (is_stock or _ends_squarely(mask, rows[count:])) else 0
         if mask[..., row, :].min() < 1 / 3:
@@ -66,12 +68,17 @@ def _continue_upwards(image: Tensor, edge: int) -> None:
 
     So a horizon goes on, and an object that touches the edge tapers off instead of streaking.
     """
-    line, width = image[0, :, edge].numpy(), image.shape[-1]
-    step = math.ceil(width / BANDS)
-    for stop in range(edge, 0, -step):
-        window = min(TAPER * (edge - stop), width) | 1
-        median = torch.from_numpy(ndimage.median_filter(line, window, axes=1))
-        image[0, :, max(stop - step, 0) : stop] = median[:, None]
+    line, width = image[0, :, edge], image.shape[-1]
+    bands = []
+    for distance in torch.linspace(0, edge, math.ceil(edge * BANDS / width) + 1).tolist():
+        window = min(round(TAPER * distance), width) | 1
+        median = torch.from_numpy(ndimage.median_filter(line.numpy(), window, axes=1))
+        # The channels' medians may make a colour that the edge lacks, so take its nearest.
+        bands.append(line[:, torch.cdist(median.T, line.T).argmin(1)])
+    stacked = torch.stack(bands[::-1], 1)[None]
+    image[..., :edge, :] = F.interpolate(
+        stacked, (edge, width), mode="bilinear", align_corners=True
+    )
 
 
 def continue_edges(placed: Tensor, padding: Tensor, frame: Frame) -> Tensor:

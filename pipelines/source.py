@@ -12,15 +12,10 @@ from .speed import PUBLISHED_SCALES
 # The shares of the scales that are forced at full strength. Edits follow AREdit, which sets
 # the overall colours. Padding takes as many as the default variation.
 EDIT_SHARE, PADDING_SHARE = 2 / PUBLISHED_SCALES, 4 / PUBLISHED_SCALES
+# Up to this mask strength, a touch-up keeps all of the source's detail.
+TOUCH_UP = 0.4
 STRENGTHS = ("strength", "mask_strength", "prompt_strength")
 DISTANCES = ("grow", "feather", "context")
-
-
-def is_transparency(mask: Tensor | None, alpha: Tensor | None) -> bool:
-    """Tell whether an image is transparent just where its mask is, as the mask editor saves it."""
-    if mask is None or alpha is None or mask.shape != alpha.shape:
-        return False
-    return bool((mask + alpha).sub_(1).abs_().max() < 0.01)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +25,7 @@ class Source:
     With a `mask`, only its inside changes, by `mask_strength`. With a `prompt` that describes the
     image, only what the new prompt disagrees with changes, by `prompt_strength`. With neither,
     `strength` is the share of scales generated. `grow`, `feather` and `context` are in pixels.
+    An image with a mask may be in 8 bits, and then only its crops are converted.
     """
 
     image: Tensor
@@ -73,6 +69,16 @@ class Source:
         if not self.prompt:
             reasons["prompt_strength"] = "there is no source prompt"
         return {x: why for x, why in reasons.items() if getattr(self, x) != getattr(Source, x)}
+
+    @property
+    def kept_detail(self) -> float:
+        """The share that an edit keeps of the detail that the model cannot see.
+
+        A replacement keeps none, so that no trace shows of what was removed.
+        """
+        if self.prompt or self.mask is None:
+            return float(bool(self.prompt))
+        return min(1, (1 - self.mask_strength) / (1 - TOUCH_UP))
 
     def forced_scales(self, scales: int, padding: bool = False) -> float:
         """Return how many leading scales are the source's own. All of them leave it untouched.

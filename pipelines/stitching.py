@@ -11,6 +11,10 @@ from torch import Tensor
 CHANGE = (0.03, 0.08)
 # The most that is put down to a drift in colour. More is a difference in content.
 DRIFT = 0.06
+# Between these differences, generated pixels stop being a continuation of their surroundings.
+CONTINUATION = (0.1, 0.3)
+# Local variance below this is flat colour. It is SSIM's constant.
+FLAT_VARIANCE = 0.03**2
 # Colours are corrected on a grid with this many samples along a latent cell.
 SAMPLES = 4
 SMOOTHING_STEPS = 4
@@ -38,22 +42,50 @@ def fill(image: Tensor, known: Tensor) -> Tensor:
     return torch.lerp(filled, image, known)
 
 
-def match_colours(generated: Tensor, source: Tensor, weight: Tensor, cell: int) -> Tensor:
-    """Correct a generated canvas by its error where the source stays, which is where `weight` is 0.
+def colour_correction(generated: Tensor, source: Tensor, weight: Tensor, cell: float) -> Tensor:
+    """Return a generated image's error where `weight` is 0, continued over the rest.
 
-    A drift in colour is continued all the way in. Any larger error at the seam fades over a latent
-    `cell`, so that it does not tint a new object.
+    A drift in colour goes all the way in. A larger error goes as far as the generated colours
+    continue those around them, and elsewhere fades over a latent `cell`, so that it does not tint
+    a new object.
     """
-    error, kept = _shrunk(source - generated, (weight == 0).float(), math.ceil(cell / SAMPLES))
+    step, outside = math.ceil(cell / SAMPLES), (weight == 0).float()
+    error, kept = _shrunk(source - generated, outside, step)
+    colours = F.adaptive_avg_pool2d(generated, (kept.shape[2], kept.shape[3]))
     drift = error.clamp(-DRIFT, DRIFT)
-    blurred = torch.from_numpy(ndimage.gaussian_filter(kept.numpy(), SAMPLES, axes=(2, 3)))
-    correction = fill(drift, kept) + (3 * blurred).clamp(max=1) * fill(error - drift, kept)
-    return (generated + F.interpolate(correction, source.shape[2:], mode="bilinear")).clamp(0, 1)
+    drift, rest, around = fill(torch.cat([drift, error - drift, colours], 1), kept).split(3, 1)
+    is_new = ramp((colours - around).abs().amax(1, keepdim=True), *CONTINUATION)
+    near = 3 * torch.from_numpy(ndimage.gaussian_filter(kept.numpy(), cell / step, axes=(2, 3)))
+    correction = drift + near.clamp(max=1).maximum(1 - is_new) * rest
+    return F.interpolate(correction, source.shape[2:], mode="bilinear")
 
 
-def changed_pixels(edited: Tensor, reconstructed: Tensor, cell: int) -> Tensor:
+def _local_mean(image: Tensor, radius: int) -> Tensor:
+    return torch.from_numpy(ndimage.uniform_filter(image.numpy(), 2 * radius + 1, axes=(2, 3)))
+
+
+def changed_pixels(edited: Tensor, reconstructed: Tensor, cell: float) -> Tensor:
     """Return where an edit differs from the VAE's own copy of the source, feathered outwards."""
     changed = ramp((edited - reconstructed).abs().amax(1, keepdim=True), *CHANGE)
     radius = math.ceil(cell / 4)
     grown = F.max_pool2d(changed, 2 * radius + 1, 1, radius)
     return F.avg_pool2d(grown, 2 * radius + 1, 1, radius, count_include_pad=False)
+
+
+def changed_cells(edited: Tensor, source: Tensor) -> Tensor:
+    """Return where two latents differ by more than rounding.
+
+    The decoder's norms spread any edit faintly over the whole image, so pixels cannot tell.
+    """
+    return ((edited - source).abs().amax(1, keepdim=True) > 1e-4).float()
+
+
+def same_structure(edited: Tensor, reconstructed: Tensor, cell: float) -> Tensor:
+    """Return where an edit has kept the local pattern, in whatever colour, from 0 to 1.
+
+    It is SSIM's term for contrast and structure.
+    """
+    radius, images = math.ceil(cell / 2), torch.cat([edited, reconstructed, edited - reconstructed])
+    variances = _local_mean(images**2, radius) - _local_mean(images, radius) ** 2
+    first, second, difference = variances.mean(1, keepdim=True).split(1)
+    return (1 - difference / (first + second + FLAT_VARIANCE)).clamp(0, 1)

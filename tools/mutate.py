@@ -77,7 +77,7 @@ MUTATIONS = (
     Mutation(
         "negative prompt",
         "pipelines/generation.py",
-        "if self.request.negative.strip():",
+        "if request.negative.strip():",
         "if False:",
         node_case("ScaleWeaverSampler:negative"),
     ),
@@ -105,8 +105,8 @@ MUTATIONS = (
     Mutation(
         "editing: colour match",
         "pipelines/tiles.py",
-        "if self.placed is not None and placed_weight is not None:",
-        "if False:",
+        "generated + correction - detail",
+        "generated - detail",
         "tests/pipelines/test_crops.py::test_a_colour_shift_and_a_seam_are_corrected",
     ),
     Mutation(
@@ -119,8 +119,8 @@ MUTATIONS = (
     Mutation(
         "editing: own pixels",
         "pipelines/tiles.py",
-        "if changed is not None:",
-        "if False:",
+        "weight * resize_mask(changed, frame.size)",
+        "weight",
         "tests/pipelines/test_editing.py::test_a_prompt_edit_changes_only_what_the_prompts_disagree_on",
     ),
     Mutation(
@@ -129,6 +129,27 @@ MUTATIONS = (
         "if paired:",
         "if False:",
         "tests/pipelines/test_editing.py::test_the_styled_stream_attends_with_the_plain_streams_queries_and_keys",
+    ),
+    Mutation(
+        "editing: touch-up detail",
+        "pipelines/source.py",
+        "min(1, (1 - self.mask_strength) / (1 - TOUCH_UP))",
+        "0",
+        "tests/pipelines/test_editing.py::test_a_light_touch_up_does_not_show_the_vaes_error",
+    ),
+    Mutation(
+        "editing: squared drops",
+        "pipelines/editing.py",
+        ".square()",
+        "",
+        "tests/pipelines/test_editing.py::test_a_prompt_edits_gate_ignores_slight_drops_and_widens_with_strength",
+    ),
+    Mutation(
+        "editing: room for a shape",
+        "pipelines/editing.py",
+        "WIDEST = 4",
+        "WIDEST = 1",
+        "tests/pipelines/test_editing.py::test_a_prompt_edits_gate_ignores_slight_drops_and_widens_with_strength",
     ),
     Mutation(
         "editing: style layout",

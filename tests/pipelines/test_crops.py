@@ -142,3 +142,46 @@ def test_the_pad_nodes_feathering_is_not_a_mask_but_paint_beside_it_is(comfyui):
     assert torch.equal(inner.of(stitched(image, mask)), inner.of(image))
     mask[..., 50:60, 50:60] = 1
     assert [tile.forced for tile in tiles_of(image, mask)] == [4, 2]
+
+
+def test_the_fill_has_no_colour_that_the_edge_lacks():
+    """Each channel's median of these three colours would be black."""
+    original = torch.eye(3).repeat(1, 16)[None, :, :, None].expand(1, 3, 48, 24)
+    (tile,) = tiles_of(*padded(original, (24, 0, 0, 0)))
+    torch.testing.assert_close(tile.placed.sum(1), torch.ones(1, 48, 48))
+
+
+def lossy(placed):
+    """Stand in for a VAE that darkens and blurs."""
+    return 0.6 * F.avg_pool2d(placed, 5, 1, 2, count_include_pad=False)
+
+
+@given(masks().filter(lambda x: min(x.shape[2:]) > 1), st.floats(0.1, 0.4))
+def test_a_touch_up_adds_only_its_difference_from_the_vaes_own_copy(mask, strength):
+    output = (image := torch.rand(1, 3, *mask.shape[2:])).clone()
+    for tile in tiles_of(image, mask, mask_strength=strength):
+        tile.stitch(output, lossy(tile.placed), lossy(tile.placed), 4)
+    assert (output - image).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{"mask_strength": 0.3}, {"prompt": "a wall"}])
+def test_a_new_colour_keeps_the_texture_that_the_model_cannot_see(settings):
+    output = (image := 0.3 + 0.2 * torch.rand(1, 3, 600, 600)).clone()
+    (tile,) = tiles_of(image, mask_of((600, 600), (150, 150, 450, 450)), **settings)
+    copy = lossy(tile.placed)
+    tile.stitch(output, copy + 0.2 * mask_of((48, 48), (12, 12, 36, 36)), copy, 4)
+    assert (Box(260, 260, 340, 340).of(output - image) - 0.2).abs().max() < 0.01
+
+
+def test_a_replacement_shows_no_trace_of_what_was_there():
+    mask = mask_of((600, 600), (150, 150, 450, 450))
+    written = 0.5 + 0.3 * mask_of((600, 600), (290, 200, 292, 400)).expand(1, 3, -1, -1)
+    output = stitched(written, mask, lambda x: torch.full_like(x, 0.5))
+    assert (output - 0.5).abs().max() < 1e-4 and not tiles_of(written, mask)[0].detail
+
+
+def test_a_large_colour_error_is_corrected_on_the_background_and_not_on_a_new_object():
+    image, mask = torch.full((1, 3, 900, 900), 0.4), mask_of((900, 900), (300, 300, 600, 600))
+    output = stitched(image, mask, lambda x: x - 0.2 + 0.6 * mask_of((48, 48), (21, 21, 27, 27)))
+    assert (output[..., 450, 300:390] - 0.4).abs().max() < 0.01
+    assert (output[..., 450, 450] - 0.8).abs().max() < 0.07

@@ -2,19 +2,31 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ponderweaver import InfinityPipeline
 from ponderweaver.conditions import filters, measures
 from ponderweaver.conditions.geometry import Box
+from ponderweaver.conditions.maps import load_mask
 from ponderweaver.demo.scenes import FIRST_UNSEEN, draw_scene
-from ponderweaver.pipelines.editing import keep_margin
+from ponderweaver.files.images import to_pillow
+from ponderweaver.pipelines.editing import Edit, depth_into, disagreement, keep_margin
 from ponderweaver.pipelines.runtime import Runtime
 from ponderweaver.pipelines.style import principal_part
-from research.measure_editing import around, continued_background, edge_f1, padded, square_mask
+from research.measure_editing import (
+    around,
+    continued_background,
+    edge_f1,
+    edge_fill,
+    padded,
+    square_mask,
+)
+from research.measure_photo_editing import MINIATURE, round_trip, seam_step
 
 SCENE, OTHER = (draw_scene(FIRST_UNSEEN + index) for index in (2, 9))
 BLUE, SUBJECT = SCENE.caption.replace("red", "blue"), SCENE.subject.float()
@@ -38,6 +50,12 @@ def decoded(demo_backbone, monkeypatch):
     return latents
 
 
+def textured(size):
+    """Return patches of dull colour with a grain, which the demo's VAE cannot reproduce."""
+    patches = F.interpolate(torch.rand(1, 3, 12, 12), size, mode="bilinear")
+    return 0.2 + 0.4 * patches + 0.2 * torch.rand(size)
+
+
 def is_blue(pixels):
     return (pixels[2] > pixels[:2].amax(0) + 0.3).float().mean()
 
@@ -50,6 +68,27 @@ def test_likeness_falls_as_strength_rises_from_the_sources_own_pixels(model, mod
     ]
     errors = [measures.squared_error(image, SCENE.image).item() for image in images]
     assert errors[0] == 0 and errors == sorted(set(errors))
+
+
+@pytest.mark.parametrize("sides", [(64, 0, 0, 0), (32, 32, 32, 32)])
+def test_outpainting_departs_from_the_edges_fill_as_strength_rises(model, sides):
+    given, filled = padded(SCENE.image, sides), edge_fill(model, SCENE.image, sides)
+    untouched, *images = (
+        model.with_source(**given, mask_strength=x)(BLUE).tensors for x in (0, 0.2, 0.6, 1)
+    )
+    errors = [measures.squared_error(image, filled).item() for image in images]
+    assert torch.equal(untouched, given["image"]) and errors == sorted(set(errors))
+
+
+def test_a_light_touch_up_does_not_show_the_vaes_error():
+    model, (mask, box) = InfinityPipeline.load(MINIATURE), square_mask((256, 256), 96, 0)
+    source = textured((256, 256))
+    lost, light, heavier = (
+        box.of(image - source).abs().mean()
+        for image in [round_trip(model, source)]
+        + [model.with_source(source, mask=mask, mask_strength=x)("").tensors for x in (0.05, 0.3)]
+    )
+    assert 0 < light < lost / 5 and light < heavier < lost
 
 
 @pytest.mark.parametrize("given", [{"mask": SUBJECT}, {"prompt": SCENE.caption}])
@@ -77,24 +116,59 @@ def test_the_prompts_object_appears_in_the_mask_and_nothing_else_changes(model, 
     assert torch.equal(image, source)
 
 
-def test_a_small_edit_of_24_megapixels_is_one_generation_and_one_copy(model, decoded):
+@pytest.mark.parametrize("form", ["tensors", "Pillow"])
+def test_a_small_edit_of_24_megapixels_is_one_generation_and_one_copy(model, decoded, form):
     class Copies(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
-            if isinstance(result, torch.Tensor) and result.numel() >= mask.numel():
-                large.add(result.untyped_storage().data_ptr())
-                assert function.is_view or function.__name__.startswith(("empty", "copy_"))
+            if isinstance(result, torch.Tensor) and result.numel() >= 24_000_000:
+                large[result.untyped_storage().data_ptr()] = result.untyped_storage().nbytes()
+                assert function.is_view or function.__name__.startswith(("lift_", "copy_"))
             return result
 
-    source, large = torch.full((1, 3, 4000, 6000), 0.9), set()
+    class Previewing(Runtime):
+        previews = True
+
+        def report(self, done, total, preview):
+            assert preview.dtype == torch.float32 and max(preview.shape) <= 1200
+
+    source, large = torch.full((1, 3, 4000, 6000), 230, dtype=torch.uint8), {}
     mask, box = square_mask((4000, 6000), 160, 0)
-    inpainter = model.with_source(source, mask=mask)
+    given = source / 255, mask
+    if form == "Pillow":
+        given = Image.new("RGB", (6000, 4000), (230,) * 3), Image.fromarray(mask[0, 0].numpy() > 0)
     with Copies():
-        image = inpainter("a blue ball").tensors
-    assert len(decoded) == 1 and len(large) == 3  # The source, the mask and the output.
-    assert is_blue(box.of(image)[0]) > 0.25
-    around(box, 11).of(image).fill_(0.9)
-    assert torch.equal(image, source)
+        output = replace(model, runtime=Previewing()).with_source(given[0], mask=given[1])(BLUE)
+        image = output.tensors if form == "tensors" else output.images[0]
+    # The source, the mask and the output, in bytes a pixel.
+    sizes = [4, 12, 12] if form == "tensors" else [3, 3, 4]
+    assert len(decoded) == 1 and sorted(x // 24_000_000 for x in large.values()) == sizes
+    image = image if form == "tensors" else torch.from_numpy(np.array(image)).movedim(-1, 0)[None]
+    assert is_blue(box.of(output.tensors)[0]) > 0.25
+    around(box, 11).of(image).fill_(image[0, 0, 0, 0])
+    assert image.amin() == image.amax() == (230 if form == "Pillow" else 230 / 255)
+
+
+def test_an_8_bit_source_gives_the_pixels_of_a_float_one(model):
+    for given in (padded(SCENE.image, (32, 0, 0, 0)), {"image": SCENE.image, "mask": SUBJECT}):
+        pixels = (255 * given["image"]).round().byte()
+        exact, rounded = (
+            model.with_source(x, mask=given["mask"])(BLUE) for x in (pixels / 255, pixels)
+        )
+        assert rounded.images[0].tobytes() == exact.images[0].tobytes()
+        assert (rounded.tensors - exact.tensors).abs().max() < 0.51 / 255
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA"])
+@pytest.mark.parametrize("orientation", [1, 3])
+def test_a_small_mask_is_read_as_any_other(model, tmp_path, mode, orientation):
+    drawn = Image.new("RGB", (300, 200))
+    ImageDraw.Draw(drawn).rectangle((270, 3, 290, 20), (200, 150, 100))
+    (exif := Image.Exif())[0x112] = orientation
+    drawn.convert(mode).save(file := tmp_path / "mask.png", exif=exif)
+    for mask in (file, Image.open(file), np.array(Image.open(file))):
+        source = model.with_source(to_pillow(textured((200, 300))[0]), mask=mask).source
+        assert torch.equal(source.mask, load_mask(mask))
 
 
 @pytest.mark.parametrize("speed", ["exact", "skip fine detail"])
@@ -147,6 +221,39 @@ def test_outpainting_continues_the_background(model, sides):
     assert 255 * error.mean() < 15
     inner = Box(sides[2] + 11, sides[0] + 11, sides[2] + 117, sides[0] + 117)
     assert torch.equal(inner.of(image), inner.of(given["image"]))
+
+
+def test_padding_fades_in_over_each_scales_own_cells(demo_backbone):
+    quantiser, gate = demo_backbone.quantiser((1, 1)), (torch.arange(16) >= 4).float()
+    gate, bits = gate.expand(1, 1, 16, 16), [torch.zeros(1, 1, x, x).bool() for x in (4, 16)]
+    edit = Edit(bits, gate=gate, depth=depth_into(gate))
+    coarse, fine = (edit.residual(quantiser, i, ~x, None)[0, 0, 8] for i, x in enumerate(bits))
+    assert coarse.diff().max() == 0.25 and coarse[3] == -1 and coarse[-1] == fine[5] == 1
+
+
+def test_that_fade_lessens_the_step_at_the_seam(monkeypatch):
+    given = padded(textured((256, 192)), (64, 0, 0, 0))
+    outpainter = InfinityPipeline.load(MINIATURE).with_source(**given)
+    faded = seam_step(outpainter("a photo", batch=2).tensors)
+    monkeypatch.setattr("ponderweaver.pipelines.editing.FADE_CELLS", 1e-3)
+    assert faded < 0.8 * seam_step(outpainter("a photo", batch=2).tensors)
+
+
+def test_a_prompt_edits_gate_ignores_slight_drops_and_widens_with_strength(demo_backbone):
+    quantiser = demo_backbone.quantiser((1, 1))
+    drops = torch.tensor([0.09, 0.18, 0.5, 0.5]).repeat_interleave(4).expand(1, 8, 16, 16)
+    usual, full = (disagreement(quantiser, [drops], x)[0, 0, 0, ::4].tolist() for x in (0.5, 1))
+    assert usual == [0, 0, 1, 1] and full == [0, 1, 1, 1]
+    assert disagreement(quantiser, [drops * 0 + 0.09], 0.5).min() == 1  # An edit of everything.
+
+
+def test_a_prompt_edit_of_an_object_leaves_the_texture_around_it_alone(model):
+    scene = draw_scene(FIRST_UNSEEN + 2, (256, 256))
+    source = torch.where(scene.subject, scene.image, textured((256, 256)))
+    edited = model.with_source(source, prompt=SCENE.caption)(BLUE).tensors
+    change = (edited - source).abs()[0][:, ~scene.subject]
+    assert is_blue(edited[0][:, scene.subject]) > 0.8
+    assert change.any(0).float().mean() < 0.2 and 255 * change.mean() < 2
 
 
 def test_a_source_prompt_leaves_no_padding_unfilled(model):

@@ -1,9 +1,8 @@
 """The demo Infinity's editing figures: inpainting, outpainting, prompt edits and style."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from statistics import median
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ponderweaver.conditions.geometry import Box, Size, resize
 from ponderweaver.demo.scenes import COLOURS, Scene
 from ponderweaver.pipelines.infinity import InfinityPipeline
 from ponderweaver.pipelines.source import Source
+from ponderweaver.pipelines.tiles import source_tiles
 from ponderweaver.training.report import SHEET_COLUMNS, print_table, save_sheet, ssim
 
 from .measure_var import VARStudy, colour_is_right
@@ -51,6 +51,15 @@ def padded(image: Tensor, sides: tuple[int, ...]) -> dict[str, Any]:
     """Return the image and mask that ComfyUI's pad node gives."""
     mask = F.pad(torch.zeros_like(image[:, :1]), sides, value=1.0)
     return {"image": F.pad(image, sides, value=0.5), "mask": mask}
+
+
+def edge_fill(model: InfinityPipeline, image: Tensor, sides: tuple[int, ...]) -> Tensor:
+    """Return an image with its padding filled from its edges, which outpainting starts from."""
+    given = padded(image, sides)
+    output = given["image"].clone()
+    (tile,) = source_tiles(Source(**given), output.shape[2:], model.backbone.canvas_for, 13)
+    assert tile.placed is not None and tile.weight is not None
+    return output.lerp_(tile.frame.take(tile.placed), tile.weight)
 
 
 def continued_background(scene: Scene, sides: tuple[int, ...]) -> Tensor:
@@ -102,7 +111,7 @@ class EditingStudy:
         return torch.cat(images)
 
     def run(self) -> None:
-        """Print every table but the cost."""
+        """Print every table."""
         for part in (self.inpainting, self.outpainting, self.strengths, self.colours, self.style):
             part()
 
@@ -132,9 +141,12 @@ class EditingStudy:
             self.study.sheets / "inpainting.jpg", {k: torch.cat(x) for k, x in sheet.items()}
         )
 
-    def outpainted(self, sides: tuple[int, ...], prompts: Sequence[str]) -> Tensor:
+    def outpainted(
+        self, sides: tuple[int, ...], prompts: Sequence[str], strength: float = 1.0
+    ) -> Tensor:
         """Return the scenes, padded and outpainted."""
-        return self.each(lambda x: self.model.with_source(**padded(x.image, sides)), prompts)
+        start = partial(self.model.with_source, mask_strength=strength)
+        return self.each(lambda x: start(**padded(x.image, sides)), prompts)
 
     def outpainting(self) -> None:
         """The padding's error against the continued background, with only the subject named."""
@@ -176,6 +188,15 @@ class EditingStudy:
             images = [self.edited(mode, strength, len(truth)) for strength in STRENGTHS]
             rows.append([mode, *(ssim(x, truth) for x in images)])
             rows.append(["MSE", *(mean(measures.squared_error(x, truth)) for x in images)])
+        sides, prompts = (32, 32, 32, 32), self.subjects[: len(truth)]
+        images = [self.outpainted(sides, prompts, strength) for strength in STRENGTHS]
+        given, filled = (
+            images[0],
+            torch.cat([edge_fill(self.model, x, sides) for x in truth.split(1)]),
+        )
+        for name, start in {"outpainting, against the fill": filled, "and the grey": given}.items():
+            rows.append([name, *(ssim(x, start) for x in images)])
+            rows.append(["MSE", *(mean(measures.squared_error(x, start)) for x in images)])
         print_table(["SSIM at strength", *map(str, STRENGTHS)], rows)
 
     def colours(self) -> None:
@@ -228,15 +249,3 @@ class EditingStudy:
         print_table(["Style", "Colour distance", "Nearer than plain", "Edge F1 with plain"], rows)
         sheet = {"reference": references, "plain": plain, "styled": cases["strength 1.0"]}
         save_sheet(self.study.sheets / "style.jpg", sheet)
-
-    def cost(self) -> None:
-        """The processor time of edits on a 24 MP image, beside a plain generation's."""
-        source = F.interpolate(self.scenes[0].image, PHOTO, mode="bilinear")
-
-        def seconds(side: int, seed: int) -> float:
-            mask, start = square_mask(PHOTO, side, seed)[0], time.process_time()
-            (self.model.with_source(source, mask=mask) if side else self.model)("a red ball")
-            return time.process_time() - start
-
-        rows = [[x or "plain", median(seconds(x, i) for i in range(3))] for x in (0, 160, 3600)]
-        print_table(["Mask", "Seconds"], rows)

@@ -4,9 +4,19 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
+import editing_cost
 from ponderweaver import demo
 
-from . import ablations, depth, flux, infinity, measure_released, pixelponder, union
+from . import (
+    ablations,
+    depth,
+    flux,
+    infinity,
+    measure_photo_editing,
+    measure_released,
+    pixelponder,
+    union,
+)
 from .measure_editing import EditingStudy
 from .measure_flux import FluxStudy
 from .measure_strength import strengths
@@ -54,7 +64,8 @@ def tables(space: Workspace, new_flux: flux.FluxFactory, scenes: int, sheets: Pa
         "routing": lambda: var().routing(),
         "conflict": lambda: var().conflict(),
         "editing": lambda: EditingStudy(var()).run(),
-        "editing-cost": lambda: EditingStudy(var()).cost(),
+        "editing-cost": editing_cost.report,
+        "editing-photos": lambda: measure_photo_editing.report(scenes),
         "speeds": lambda: var().speeds(),
         "adapter-ablations": lambda: ablations.adapter_ablations(space, var()),
         "control-net-ablations": lambda: ablations.control_net_ablations(
