@@ -32,7 +32,7 @@ Model = tuple[Size, Any, dict[str, Any]]
 
 
 def per_scale(text: str) -> Any:
-    """Read an option that is one number, or one per scale."""
+    """Read an option that is one number, or several."""
     try:
         return parse_per_scale(text, "it")
     except ValueError as error:

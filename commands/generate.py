@@ -73,7 +73,11 @@ def add_commands(commands: Any) -> None:
     add("--batch", type=int, default=1)
     for name in PER_SCALE:
         flag, default = "--" + name.replace("_", "-"), getattr(Request, name)
-        add(flag, default=str(default), help=f"one number, or one per scale (default {default})")
+        add(
+            flag,
+            default=str(default),
+            help=f"one number, or several to spread over the scales (default {default})",
+        )
     add("--top-p", type=float, default=Request.top_p)
     add("--speed", choices=list(SPEEDS), default=Request.speed)
     add("--precision", choices=PRECISIONS, default="auto")

@@ -9,7 +9,7 @@ from . import measures
 from .filters import PREPROCESSORS, default_settings
 from .geometry import Frame, Size, crop_to_shape, resize
 from .kinds import kind_named
-from .sets import check_batches
+from .sets import Condition, Preprocessor, check_batches
 
 DERIVED_KINDS = (*PREPROCESSORS, "depth")
 DEPTH_ADVICE = "Choose depth_model on the node, or pass --depth-model or load_depth_model(...)"
@@ -19,13 +19,14 @@ Estimator = Callable[[Tensor], Tensor]
 class Fidelity(NamedTuple):
     """A measure's name, each image's score, and the images with their faults marked.
 
-    `exact` are the scores with no tolerance.
+    `exact` are the scores with no tolerance, and `size` is the one at which they were taken.
     """
 
     measure: str
     scores: Tensor
     overlay: Tensor
     exact: Tensor
+    size: Size
 
 
 def make_condition(
@@ -48,17 +49,22 @@ def make_condition(
     return PREPROCESSORS[kind](images, **own)
 
 
+def size_within(images: Tensor, side: int) -> Size:
+    """Return the images' size, shrunk until its long side is at most `side`. 0 keeps it."""
+    height, width = images.shape[-2:]
+    factor = min(1, (side or max(height, width)) / max(height, width))
+    return max(1, round(height * factor)), max(1, round(width * factor))
+
+
 def scoring_size(kind: str, images: Tensor, condition: Tensor, side: int = 0) -> Size:
     """Return the size at which to compare images with a condition, in the images' shape.
 
     Its long side is at most `side`. By default, images shrink to a smaller map of lines: enlarging
     softens edges, so that a preprocessor no longer finds them.
     """
-    height, width = images.shape[-2:]
     if not side and kind_named(kind).lines:
-        side = max(crop_to_shape(condition, (height, width)).shape[-2:])
-    factor = min(1, (side or max(height, width)) / max(height, width))
-    return max(1, round(height * factor)), max(1, round(width * factor))
+        side = max(crop_to_shape(condition, (images.shape[-2], images.shape[-1])).shape[-2:])
+    return size_within(images, side)
 
 
 def fidelity(
@@ -68,12 +74,18 @@ def fidelity(
     settings: Mapping[str, float] | None = None,
     depth: Estimator | None = None,
     tolerance: int = 1,
+    side: int = 0,
+    preprocessor: Preprocessor | None = None,
 ) -> Fidelity:
-    """Compare the images' own maps with a condition: F1 for canny and MSE for the rest."""
+    """Compare the images' own maps with a condition: F1 for canny and MSE for the rest.
+
+    `side` is that of `scoring_size`. With a `preprocessor`, the condition is a photograph.
+    """
     check_batches([condition], len(images))
-    size = scoring_size(kind, images, condition)
+    size = scoring_size(kind, images, condition, side)
     found = make_condition(kind, resize(images, size), settings, depth)
-    wanted = Frame(size, size).place(condition, kind_named(kind).resize).expand_as(found)
+    given = Condition(kind, condition, preprocessor=preprocessor)
+    wanted = given.fitted(Frame(size, size)).expand_as(found)
     if kind == "canny":
         name, scores = "F1", measures.edge_f1(found, wanted, tolerance)
         exact = measures.edge_f1(found, wanted, 0)
@@ -82,4 +94,4 @@ def fidelity(
         name, scores = "MSE", measures.squared_error(found, wanted)
         exact, marks = scores, measures.error_overlay(found, wanted)
     marks = resize(marks, (images.shape[2], images.shape[3]))
-    return Fidelity(name, scores, (0.3 * images + marks).clamp(0, 1), exact)
+    return Fidelity(name, scores, (0.3 * images + marks).clamp(0, 1), exact, size)

@@ -23,7 +23,6 @@ TIMING = 0.75
 LATENESS = 2.0
 # A map is partial if, on this grid, it is black over this share of the other maps' detail.
 COARSE_GRID, PARTIAL = (8, 8), 0.5
-MAP_PIXELS_PER_TOKEN = 8
 
 
 class Moment(NamedTuple):
@@ -227,10 +226,3 @@ class Router:
         shares = self.by_content(others, moment) * (1 - masks[index])
         shares[index] = masks[index]
         return shares
-
-
-def selection_map(shares: Tensor, kinds: Sequence[str], size: Grid) -> Tensor:
-    """Colour each token by its conditions; black where none acts. Returns (batch, 3, *size)."""
-    colours = torch.tensor([kind_named(kind).colour for kind in kinds], dtype=torch.float32)
-    image = torch.einsum("kbhw,kc->bchw", shares.float().cpu(), colours).clamp(0, 1)
-    return F.interpolate(image, size, mode="nearest-exact")

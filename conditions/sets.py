@@ -51,8 +51,7 @@ class Condition:
 
     def strength_at(self, step: int, steps: int) -> float:
         """Return its strength at one of a run's steps."""
-        places = np.linspace(0, max(1, steps - 1), len(self.strengths))
-        return float(np.interp(step, places, self.strengths))
+        return spread(self.strengths, steps)[step]
 
     def fitted(self, frame: Frame) -> Tensor:
         """Return the map as the model receives it."""
@@ -117,6 +116,12 @@ class ConditionSet:
         """Narrow every condition's range to another."""
         check_range(start, end)
         return replace(self, conditions=tuple(c.within(start, end) for c in self.conditions))
+
+
+def spread(values: Sequence[float], count: int) -> list[float]:
+    """Return a value for each step, interpolated from the first step's to the last's."""
+    places = np.linspace(0, max(1, count - 1), len(values))
+    return np.interp(range(count), places, values).tolist()
 
 
 def check_policy(conditions: ConditionSet) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from .atomic import replacing
@@ -112,16 +112,6 @@ def from_pillow(image: Image.Image, name: str = "image") -> Tensor:
 def to_pillow(image: Tensor) -> Image.Image:
     """Return a (3, height, width) image in 8 bits."""
     return Image.fromarray((image * 255).round().byte().permute(1, 2, 0).cpu().numpy())
-
-
-def with_label(image: Tensor, text: str) -> Tensor:
-    """Return a (3, height, width) image as a batch of one, with a line of text below it."""
-    height, width = image.shape[1:]
-    line = max(12, width // 10)
-    labelled = ImageOps.expand(to_pillow(image), (0, 0, 0, line))
-    font = ImageFont.load_default(0.8 * line)
-    ImageDraw.Draw(labelled).text((width / 2, height + line / 2), text, "white", font, anchor="mm")
-    return from_pillow(labelled)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -14,14 +14,16 @@ from . import schema
 from .host import tensors
 
 
-class MultiConditionPatchAdapter(io.ComfyNode):
+class MultiConditionPatchAdapter(schema.KindNode):
     """Adds one condition to a set, for any of the control nodes. Chain it for more."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
             io.Image.Input("image", tooltip="The condition map; one, or one per image."),
-            schema.choice("kind", KINDS, "What the map shows. HED is soft_edge."),
+            schema.choice(
+                "kind", KINDS, "What the map shows. HED is soft_edge, and OpenPose is pose."
+            ),
             schema.number(
                 "weight",
                 1.0,
@@ -29,12 +31,13 @@ class MultiConditionPatchAdapter(io.ComfyNode):
                 "Its share of the patches or steps that other conditions also cover. Under sum, "
                 "which shares nothing out, it multiplies the strength.",
             ),
-            *schema.denoising_range_inputs(),
+            *schema.denoising_range_inputs(" On Infinity it is a share of the scales."),
             schema.choice(
                 "patch_size",
                 ["auto", *map(str, PATCH_SIZES)],
                 "For the whole set: 2 chooses per token, 4 and 8 per larger square. "
                 "auto keeps the earlier nodes' choice, or else 2.",
+                advanced=True,
             ),
             schema.choice(
                 "policy",
@@ -49,10 +52,11 @@ class MultiConditionPatchAdapter(io.ComfyNode):
                 512,
                 "Rounds of the learned policy, up to one per row of patches. 0 keeps "
                 "the earlier nodes' choice, or else the control net's own.",
+                advanced=True,
             ),
             io.Mask.Input("mask", optional=True, tooltip="It acts only where this is white."),
             schema.ConditionsType.Input("conditions", optional=True, tooltip="The set so far."),
-            schema.invert_input(),
+            schema.invert_input(advanced=True),
             schema.number(
                 "strength",
                 1.0,
@@ -66,6 +70,7 @@ class MultiConditionPatchAdapter(io.ComfyNode):
                 "Factors on the strength, spread from the first step or scale to the last. "
                 "'1 1 0' fades it out over the second half.",
                 optional=True,
+                advanced=True,
             ),
         ]
         outputs = [schema.ConditionsType.Output(display_name="conditions")]

@@ -53,11 +53,13 @@ class DrawDemoScene(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         inputs = [schema.count("scene", 0, 0, 1 << 30, "Which scene.")]
         outputs = [
-            io.Image.Output("image", display_name="image"),
-            io.Image.Output("depth", display_name="depth"),
+            io.Image.Output("image", display_name="image", tooltip="The scene, at 128 pixels."),
+            io.Image.Output(
+                "depth", display_name="depth", tooltip="Its true depth. Near is bright."
+            ),
             io.Image.Output("pose", display_name="pose", tooltip="Blank if there is no person."),
             io.Mask.Output("subject", display_name="subject", tooltip="The front object."),
-            io.String.Output("caption", display_name="caption"),
+            io.String.Output("caption", display_name="caption", tooltip="A prompt for it."),
         ]
         return schema.node(cls, "Draw Demo Scene", inputs, outputs)
 

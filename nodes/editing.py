@@ -15,11 +15,13 @@ from .schema import VARModelType
 
 
 def _strength(name: str, tooltip: str) -> io.Input:
-    return schema.number(name, getattr(Source, name), 1.0, tooltip, optional=True)
+    needs = {"mask" if name == "mask_strength" else "source_prompt": True}
+    return schema.number(name, getattr(Source, name), 1.0, tooltip, optional=True, shown_if=needs)
 
 
 def _pixels(name: str, tooltip: str) -> io.Input:
-    return schema.count(name, getattr(Source, name), 0, MAX_SIDE, tooltip, optional=True)
+    default, needs = getattr(Source, name), {"mask": True}
+    return schema.count(name, default, 0, MAX_SIDE, tooltip, optional=True, shown_if=needs)
 
 
 class ApplySourceImage(io.ComfyNode):
@@ -36,6 +38,7 @@ class ApplySourceImage(io.ComfyNode):
                 1.0,
                 "For a variation, the share of scales to generate anew: 0 returns the image and 1 "
                 "ignores it. It is not used with a mask or a source prompt.",
+                shown_if={"mask": False, "source_prompt": False},
             ),
             schema.text(
                 "source_prompt",

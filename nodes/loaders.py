@@ -27,7 +27,7 @@ class LoadVARBackbone(io.ComfyNode):
                 "transformer",
                 TRANSFORMERS.options(),
                 "From models/infinity. A (download) entry fetches whatever is missing, "
-                "the VAE and text encoder included: 10 GB or more.",
+                "the VAE and text encoder included: about 20 GB for the 2B.",
             ),
             schema.choice(
                 "vae",

@@ -4,16 +4,17 @@ from typing import Any
 
 import comfy.samplers
 import nodes as stock_nodes
-import torch
 from comfy_api.latest import io
 from torch import Tensor
 
-from ..conditions.routing import MAP_PIXELS_PER_TOKEN, selection_map
+from ..conditions.selection_sheet import Selection, step_selection
 from ..conditions.sets import ConditionSet
-from ..models.pixelponder.control_net import STEPS, STRENGTH, ControlNet, token_grid
+from ..models.pixelponder.control_net import STEPS, STRENGTH, ControlNet
+from ..pipelines.control_net_runner import ControlNetRunner
 from . import schema
 from .host import tensors
 from .host.flux_patch import apply_control, check_text_length
+from .host.schedule import SamplerStep
 
 
 def _control_inputs() -> list[io.Input]:
@@ -24,6 +25,25 @@ def _control_inputs() -> list[io.Input]:
         schema.number("strength", STRENGTH, 4.0, "How strongly it steers. 0 bypasses it."),
         *schema.denoising_range_inputs(),
     ]
+
+
+class _Recorder:
+    """Keeps the first image's shares at each call of the model."""
+
+    def __init__(self) -> None:
+        self.calls: dict[float, Tensor | None] = {}
+
+    def __call__(self, runner: ControlNetRunner, now: SamplerStep, shares: Tensor | None) -> None:
+        self.runner, self.sigmas = runner, now.sigmas
+        self.calls[now.sigma] = None if shares is None else shares[:, 0].cpu()
+
+    def selection(self) -> Selection:
+        """Return one map a step, though some samplers also call the model between steps."""
+        if not self.calls:
+            return Selection("No control: strength or denoise is 0")
+        nearest = (min(self.calls, key=lambda x: abs(x - sigma)) for sigma in self.sigmas)
+        shares, runner = [self.calls[sigma] for sigma in nearest], self.runner
+        return step_selection(runner.router, runner.policy, shares)
 
 
 class ApplyPonderControl(io.ComfyNode):
@@ -76,10 +96,7 @@ class PonderSampler(io.ComfyNode):
         ]
         outputs = [
             io.Latent.Output("latent", display_name="LATENT", tooltip="The denoised latent."),
-            schema.selection_output(
-                "For each step of the first image: canny is red, pose blue, depth "
-                "green and soft_edge yellow.",
-            ),
+            *schema.selection_outputs("at each step, in the first image"),
         ]
         return schema.node(cls, "Ponder Sampler", inputs, outputs)
 
@@ -106,21 +123,9 @@ class PonderSampler(io.ComfyNode):
             [[context, made_for | extras] for context, extras in prompt]
             for prompt in (positive, negative)
         )
-        kinds = [condition.kind for condition in conditions.conditions]
-        height, width = (
-            MAP_PIXELS_PER_TOKEN * side for side in token_grid(latent_image["samples"])
-        )
-        blank = torch.zeros(1, 3, height, width)
-        maps: dict[float, Tensor] = {}
-
-        def observe(sigma: float, shares: Tensor | None) -> None:
-            shown = (
-                blank if shares is None else selection_map(shares[:, :1], kinds, (height, width))
-            )
-            maps[sigma] = shown
-
-        patched = apply_control(model, control_net, conditions, strength, (start, end), observe)
+        recorder = _Recorder()
+        patched = apply_control(model, control_net, conditions, strength, (start, end), recorder)
         (latent,) = stock_nodes.common_ksampler(
             patched, positive=positive, negative=negative, latent=latent_image, **settings
         )
-        return io.NodeOutput(latent, tensors.to_image(torch.cat(list(maps.values()) or [blank])))
+        return io.NodeOutput(latent, *tensors.selection_images(recorder.selection()))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .. import demo
 from ..conditions.filters import default_settings
-from ..conditions.geometry import Frame, resize
+from ..conditions.geometry import resize
+from ..conditions.kinds import parse_kinds
 from ..conditions.maps import load_condition
-from ..conditions.preprocess import DERIVED_KINDS, Estimator, fidelity, make_condition, scoring_size
-from ..files.images import with_label
+from ..conditions.preprocess import DERIVED_KINDS, Estimator, fidelity, make_condition, size_within
 from ..models.depth import RELEASE, DepthEstimator
 from ..pipelines.request import MAX_SIDE
 from . import schema
@@ -24,32 +24,29 @@ from .host.runtime import ComfyRuntime
 DEPTH_WORKING_BYTES = 1 << 30
 
 
-def depth_model_input() -> io.Input:
-    """Return the widget that chooses a depth model."""
-    return io.Combo.Input(
-        "depth_model",
-        options=DEPTH_MODELS.options(),
-        default=RELEASE.choice,
-        tooltip=f"depth only: a folder in models/depth_anything. '{demo.NAME}' knows only the "
-        "demo scenes.",
-    )
-
-
 def _settings_inputs() -> list[io.Input]:
-    def setting(kind: str, name: str, low: float, high: float, tooltip: str) -> io.Input:
-        default = default_settings(kind)[name]
-        return io.Float.Input(name, default=default, min=low, max=high, step=0.5, tooltip=tooltip)
+    def setting(name: str, low: float, high: float, tooltip: str) -> io.Input:
+        kinds = [kind for kind in DERIVED_KINDS if name in default_settings(kind)]
+        default, tooltip = default_settings(kinds[0])[name], f"{' and '.join(kinds)}: {tooltip}"
+        limits: dict[str, Any] = {"default": default, "min": low, "max": high, "step": 0.5}
+        return schema.widget(io.Float, name, tooltip, shown_if={"kind": kinds}, **limits)
 
+    depth_model = schema.choice(
+        "depth_model",
+        DEPTH_MODELS.options(),
+        "depth: a folder in models/depth_anything. The (download) entry fetches 0.1 GB "
+        f"once. '{demo.NAME}' knows only the demo scenes.",
+        default=RELEASE.choice,
+        shown_if={"kind": ["depth"]},
+    )
     return [
         schema.choice("kind", DERIVED_KINDS, "The kind of map."),
-        setting("canny", "low", 0, 2040, "canny: the gradient that continues an edge."),
-        setting("canny", "high", 0, 2040, "canny: the gradient that starts an edge."),
-        setting("blur", "radius", 0.5, 100, "blur: the standard deviation, in pixels."),
-        setting("palette", "cells", 1, 256, "palette: blocks of colour along the short side."),
-        setting(
-            "sketch", "softness", 0.5, 20, "sketch and soft_edge: the lines' spread, in pixels."
-        ),
-        depth_model_input(),
+        setting("low", 0, 2040, "the gradient that continues an edge."),
+        setting("high", 0, 2040, "the gradient that starts an edge."),
+        setting("radius", 0.5, 100, "the standard deviation, in pixels."),
+        setting("cells", 1, 256, "blocks of colour along the short side."),
+        setting("softness", 0.5, 20, "the lines' spread, in pixels."),
+        depth_model,
     ]
 
 
@@ -74,26 +71,39 @@ def depth_estimator(choice: str) -> Estimator:
     return estimate
 
 
-class PreprocessCondition(io.ComfyNode):
+class PreprocessCondition(schema.KindNode):
     """Makes a condition map from an image, exactly as training does."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Image.Input("image", tooltip="The images."), *_settings_inputs()]
-        outputs = [io.Image.Output()]
+        max_side = schema.count(
+            "max_side",
+            0,
+            0,
+            MAX_SIDE,
+            "Shrinks a larger image to this long side first, which saves time. 0 keeps its size. "
+            "The pack's control nodes make any map but depth again, at the model's size.",
+            optional=True,
+        )
+        image = io.Image.Input("image", tooltip="The images.")
+        inputs = [image, *_settings_inputs(), max_side]
+        outputs = [io.Image.Output(tooltip="The maps.")]
         return schema.node(cls, "Preprocess Condition", inputs, outputs)
 
     @classmethod
-    def execute(cls, image: Tensor, kind: str, depth_model: str, **settings: Any) -> io.NodeOutput:
+    def execute(
+        cls, image: Tensor, kind: str, depth_model: str, max_side: int = 0, **settings: Any
+    ) -> io.NodeOutput:
+        (kind,), images = parse_kinds(kind), tensors.from_image(image)
         make = partial(make_condition, kind, settings=settings, depth=depth_estimator(depth_model))
-        maps = tensors.to_image(make(tensors.from_image(image)))
+        maps = tensors.to_image(make(resize(images, size_within(images, max_side))))
         # The depth model works at its own size, whatever the image's.
         if kind != "depth":
             tensors.made_from[maps] = image, make
         return io.NodeOutput(maps)
 
 
-class ConditionFidelity(io.ComfyNode):
+class ConditionFidelity(schema.KindNode):
     """Scores how closely images follow a condition: F1 for canny, and MSE for the other kinds."""
 
     @classmethod
@@ -108,17 +118,18 @@ class ConditionFidelity(io.ComfyNode):
                 0,
                 16,
                 "canny: how many pixels away an edge still counts. 0 is exact overlap.",
+                shown_if={"kind": ["canny"]},
             ),
             schema.invert_input(),
-            io.Int.Input(
+            schema.count(
                 "generated_size",
-                default=0,
-                min=0,
-                max=MAX_SIDE,
-                optional=True,
-                tooltip="The long side, in pixels, at which the model generated, if the images "
+                0,
+                0,
+                MAX_SIDE,
+                "The long side, in pixels, at which the model generated, if the images "
                 "were enlarged since. 0 is the size that ScaleWeaver Sampler generated at. For "
                 "other images it is their own, or that of a smaller map of lines.",
+                optional=True,
             ),
         ]
         outputs = [
@@ -146,20 +157,23 @@ class ConditionFidelity(io.ComfyNode):
         generated_size: int = 0,
         **settings: Any,
     ) -> io.NodeOutput:
-        images = tensors.from_image(image)
         given = load_condition(kind, **tensors.map_arguments(condition, invert))
-        side = generated_size or tensors.generated_side.get(image, 0)
-        size = scoring_size(kind, images, given.image, side)
-        pair = resize(images, size), given.fitted(Frame(size, size))
-        result = fidelity(kind, *pair, settings, depth_estimator(depth_model), tolerance)
-        overlay = resize(result.overlay, (image.shape[1], image.shape[2]))
-
-        def label(score: Tensor, exact: Tensor) -> str:
-            return f"{result.measure} {score:.3f}" + f", exact {exact:.3f}" * (kind == "canny")
-
-        score, exact = result.scores.mean(), result.exact.mean()
-        labelled = map(with_label, overlay, map(label, result.scores, result.exact))
-        shown = ui.PreviewImage(tensors.to_image(torch.cat(list(labelled))), cls=cls).as_dict()
-        more = [f"exact F1 {exact:.3f}"] * (kind == "canny") + [f"at {size[1]}x{size[0]}"]
-        shown["text"] = [f"{result.measure} {score:.3f}", *more]
-        return io.NodeOutput(score.item(), tensors.to_image(overlay), exact.item(), ui=shown)
+        result = fidelity(
+            given.kind,
+            tensors.from_image(image),
+            given.image,
+            settings,
+            depth_estimator(depth_model),
+            tolerance,
+            generated_size or tensors.generated_side.get(image, 0),
+            given.preprocessor,
+        )
+        score, exact = result.scores.mean().item(), result.exact.mean().item()
+        text = [f"{result.measure} {score:.3f}"]
+        text += [f"exact F1 {exact:.3f}"] * (given.kind == "canny")
+        text.append(f"at {result.size[1]}x{result.size[0]}")
+        if len(result.scores) > 1:
+            text.append("each " + " ".join(f"{x:.3f}" for x in result.scores))
+        overlay = tensors.to_image(result.overlay)
+        shown = ui.PreviewImage(overlay, cls=cls).as_dict() | {"text": text}
+        return io.NodeOutput(score, overlay, exact, ui=shown)

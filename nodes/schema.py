@@ -1,6 +1,6 @@
 """What the node schemas share: socket types, widgets and inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from comfy_api.latest import io
@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..conditions.maps import INVERSIONS
 from ..models.precision import PRECISIONS
 from ..pipelines.request import MAX_BATCH, SEEDS
+from .catalogue import CATALOGUE
 
 CATEGORY = "PonderWeaver"
 
@@ -20,23 +21,54 @@ def node(
     cls: Any, title: str, inputs: list[io.Input], outputs: list[io.Output], **options: Any
 ) -> io.Schema:
     """Return a node's schema. Its id is the class's name, and its description the docstring."""
-    about = {"category": CATEGORY, "description": cls.__doc__}
-    return io.Schema(cls.__name__, title, inputs=inputs, outputs=outputs, **about, **options)
+    subcategory, aliases = CATALOGUE[cls.__name__]
+    about = {"category": f"{CATEGORY}/{subcategory}", "description": cls.__doc__}
+    schema = io.Schema(cls.__name__, title, inputs=inputs, outputs=outputs, **about, **options)
+    # Not an argument, since older hosts lack the field.
+    schema.search_aliases = [*aliases.split(", "), CATEGORY]
+    return schema
+
+
+def widget(
+    kind: Any,
+    name: str,
+    tooltip: str,
+    advanced: bool = False,
+    shown_if: Mapping[str, bool | list[str]] | None = None,
+    **options: Any,
+) -> io.Input:
+    """Return a widget. Nodes 2.0 folds an `advanced` one away.
+
+    web/widgets.js hides it unless other inputs are in the states that `shown_if` gives: one of
+    a list of values, or whether the input is connected or has text.
+    """
+    made = kind.Input(name, tooltip=tooltip, **options)
+    made.extra_dict |= {"advanced": advanced or None, "shown_if": shown_if}
+    return made
+
+
+class KindNode(io.ComfyNode):
+    """A node whose `kind` may also have a name that its list lacks, such as hed."""
+
+    @classmethod
+    def validate_inputs(cls, kind: str | None = None) -> bool:
+        """Leave the kind to `parse_kinds`."""
+        return True
 
 
 def count(name: str, default: int, low: int, high: int, tooltip: str, **options: Any) -> io.Input:
     """Return a widget for a whole number."""
-    return io.Int.Input(name, default=default, min=low, max=high, tooltip=tooltip, **options)
+    return widget(io.Int, name, tooltip, default=default, min=low, max=high, **options)
 
 
 def choice(name: str, options: Iterable[str], tooltip: str, **settings: Any) -> io.Input:
     """Return a dropdown. Its default is the first option, unless one is given."""
-    return io.Combo.Input(name, options=list(options), tooltip=tooltip, **settings)
+    return widget(io.Combo, name, tooltip, options=list(options), **settings)
 
 
 def text(name: str, tooltip: str, default: str = "", **options: Any) -> io.Input:
     """Return a text widget."""
-    return io.String.Input(name, default=default, tooltip=tooltip, **options)
+    return widget(io.String, name, tooltip, default=default, **options)
 
 
 def batch_size_input() -> io.Input:
@@ -47,8 +79,8 @@ def batch_size_input() -> io.Input:
 
 def number(name: str, default: Any, maximum: float, tooltip: str, **options: Any) -> io.Input:
     """Return a widget for a number from 0 up."""
-    return io.Float.Input(
-        name, default=default, min=0.0, max=maximum, step=0.01, tooltip=tooltip, **options
+    return widget(
+        io.Float, name, tooltip, default=default, min=0.0, max=maximum, step=0.01, **options
     )
 
 
@@ -60,11 +92,11 @@ def range_inputs(unit: str) -> list[io.Input]:
     ]
 
 
-def denoising_range_inputs() -> list[io.Input]:
+def denoising_range_inputs(more: str = "") -> list[io.Input]:
     """Return the start and end widgets of a sampler that may run only the schedule's end."""
     note = (
         "As in Apply ControlNet, it is a share of the whole noise schedule, so with denoise 0.5 "
-        "the run begins at about 0.5."
+        f"the run begins at about 0.5.{more}"
     )
     return [
         number("start", 0.0, 1.0, f"When it begins to act, from 0 to 1. {note}"),
@@ -72,20 +104,20 @@ def denoising_range_inputs() -> list[io.Input]:
     ]
 
 
-def invert_input() -> io.Input:
+def invert_input(**options: Any) -> io.Input:
     """Return the widget that inverts a map."""
-    return io.Combo.Input(
-        "invert",
-        options=list(INVERSIONS),
-        default="auto",
-        optional=True,
-        tooltip="Swaps the map's dark and light. auto does so for dark lines on light paper.",
-    )
+    tooltip = "Swaps the map's dark and light. auto does so for edges and sketches on light paper."
+    return choice("invert", INVERSIONS, tooltip, default="auto", optional=True, **options)
 
 
-def selection_output(tooltip: str) -> io.Output:
-    """Return the output that shows which condition each token followed."""
-    return io.Image.Output("selection", display_name="selection", tooltip=tooltip)
+def selection_outputs(when: str) -> list[io.Output]:
+    """Return the outputs that show a `Selection`."""
+    sheet = f"A sheet with a legend: which condition each token followed {when}."
+    maps = "Each map as the model receives it, after cropping, resizing and inverting."
+    return [
+        io.Image.Output("selection", display_name="selection", tooltip=sheet),
+        io.Image.Output("maps", display_name="maps", tooltip=maps),
+    ]
 
 
 def seed_input(tooltip: str) -> io.Input:

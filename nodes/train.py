@@ -2,15 +2,18 @@
 
 import contextlib
 import re
+import uuid
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
 import folder_paths
+import nodes as stock_nodes
 import torch
 from comfy_api.latest import io, ui
+from comfy_execution.graph_utils import ExecutionBlocker, is_link
 
 from .. import demo
 from ..conditions.kinds import KINDS, parse_kinds
@@ -22,7 +25,6 @@ from . import schema
 from .host import tensors
 from .host.flux_training import gradients_through_flux
 from .host.folders import ADAPTERS, CONTROL_NETS, DEPTH_MODELS, FLUXES, Choices
-from .host.messages import show_text
 from .preprocess import depth_estimator
 
 AUTO, NONE = "auto", "none"
@@ -44,7 +46,7 @@ def _inputs(folder: str) -> list[io.Input]:
             "data",
             [*_datasets(), DEMO_DATA],
             "From ComfyUI's input folder: a folder of images, with or without captions, a table, "
-            "or a text file of prompts.",
+            f"or a text file of prompts. '{DEMO_DATA}' are drawn by the pack.",
         ),
         schema.text(
             "name",
@@ -55,7 +57,13 @@ def _inputs(folder: str) -> list[io.Input]:
         schema.count("batch_size", 0, 0, 4096, f"Images per step. {own}"),
         schema.count("micro_batch", 0, 0, 4096, f"Images in memory at once. {own}"),
         io.Float.Input(
-            "learning_rate", default=0.0, min=0.0, max=1.0, step=1e-6, round=False, tooltip=own
+            "learning_rate",
+            default=0.0,
+            min=0.0,
+            max=1.0,
+            step=1e-6,
+            round=False,
+            tooltip=f"The optimiser's rate. {own}",
         ),
         schema.count(
             "save_every", Recipe.save_every, 1, 1_000_000, "Steps between saves of the model."
@@ -83,7 +91,14 @@ def _schema(node: Any, title: str, inputs: list[io.Input]) -> io.Schema:
         ),
         io.Image.Output("sample", display_name="sample", tooltip="Conditions and an image."),
     ]
-    return schema.node(node, title, inputs, outputs, is_output_node=True)
+    return schema.node(
+        node,
+        title,
+        inputs,
+        outputs,
+        hidden=[io.Hidden.unique_id],
+        is_output_node=True,
+    )
 
 
 @contextlib.contextmanager
@@ -134,25 +149,52 @@ def _training(
         management.soft_empty_cache()
 
 
-def _result(node: Any, outcome: Any) -> io.NodeOutput:
-    from ..training.progress import loss_plot
+def _others_wait(node: Any) -> bool:
+    """Tell whether the prompt has an output node that does not depend on this one."""
+    prompt, own = node.hidden.prompt, node.hidden.unique_id
 
-    title = f"{outcome.file.name}, step {len(outcome.losses)}"
-    plot = tensors.to_image(loss_plot(outcome.losses, outcome.scores, title))
-    show_text(f"Wrote {title}.")
-    return io.NodeOutput(plot, tensors.to_image(outcome.sample), ui=ui.PreviewImage(plot, cls=node))
+    @cache
+    def depends(other: str) -> bool:
+        links = filter(is_link, prompt[other]["inputs"].values())
+        return other == own or any(depends(source) for source, _ in links)
+
+    classes = {key: stock_nodes.NODE_CLASS_MAPPINGS[x["class_type"]] for key, x in prompt.items()}
+    return any(getattr(x, "OUTPUT_NODE", False) and not depends(key) for key, x in classes.items())
 
 
-class TrainScaleWeaverAdapter(io.ComfyNode):
+def _train(node: Any, run: Any) -> io.NodeOutput:
+    """Train, and show where the run ended. After Cancel, the nodes that follow do not run."""
+    from .host.training_progress import NodeCallback
+
+    callback = NodeCallback()
+    try:
+        outcome = run.train(callback)
+    except management.InterruptProcessingException:
+        if not (last := callback.last):
+            raise
+        plot = callback.finish(run.job.out, last.losses, last.scores, cancelled=True)
+        # The run has saved, so it has not failed. But only an error stops the other branches.
+        if _others_wait(node):
+            raise
+        outputs = [ExecutionBlocker(None)] * 2
+    else:
+        plot = callback.finish(outcome.file, outcome.losses, outcome.scores)
+        outputs = [tensors.to_image(plot), tensors.to_image(outcome.sample)]
+    return io.NodeOutput(*outputs, ui=ui.PreviewImage(tensors.to_image(plot), cls=node))
+
+
+class TrainScaleWeaverAdapter(schema.KindNode):
     """Trains a ScaleWeaver adapter for one kind of condition, or for several."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
         inputs = [
             schema.VARModelType.Input("model", tooltip="The backbone. It is not changed."),
-            schema.choice("kind", KINDS, "The condition to learn."),
+            schema.choice("kind", KINDS, "The condition to learn.", shown_if={"kinds": False}),
             *_inputs(ADAPTERS.folder),
-            schema.count("rank", Recipe.rank, 1, 256, "LoRA's rank."),
+            schema.count(
+                "rank", Recipe.rank, 1, 256, "LoRA's rank.", shown_if={"start_from": [NONE]}
+            ),
             io.Boolean.Input(
                 "low_memory",
                 default=False,
@@ -183,8 +225,9 @@ class TrainScaleWeaverAdapter(io.ComfyNode):
         return _schema(cls, "Train ScaleWeaver Adapter", inputs)
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> float:
-        return torch.nan  # The data may have changed. A finished run only checks that it has not.
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        # It may have been cancelled, or the data changed. A finished run only checks the data.
+        return uuid.uuid4().hex
 
     @classmethod
     def execute(
@@ -197,7 +240,6 @@ class TrainScaleWeaverAdapter(io.ComfyNode):
         **settings: Any,
     ) -> io.NodeOutput:
         from ..training.scaleweaver.job import AdapterJob
-        from .host.training_progress import NodeCallback
 
         assert model.backbone.files
         if settings.get("start_from", NONE) != NONE:
@@ -205,7 +247,7 @@ class TrainScaleWeaverAdapter(io.ComfyNode):
         with _training(ADAPTERS, **settings) as job:
             chosen = parse_kinds(kinds.strip() or kind)
             run = AdapterJob(model.backbone.files, chosen, job, recipe, low_memory)
-            return _result(cls, run.train(NodeCallback()))
+            return _train(cls, run)
 
 
 class TrainPonderControlNet(io.ComfyNode):
@@ -216,7 +258,9 @@ class TrainPonderControlNet(io.ComfyNode):
         inputs = [
             io.Clip.Input("clip", tooltip="FLUX's text encoders."),
             io.Vae.Input("vae", tooltip="FLUX's VAE."),
-            io.Combo.Input("flux", FLUXES.options(), tooltip="From models/diffusion_models."),
+            io.Combo.Input(
+                "flux", FLUXES.options(), tooltip="From models/diffusion_models, or the demo's."
+            ),
             io.String.Input(
                 "kinds",
                 default=", ".join(ControlNetConfig.kinds),
@@ -245,8 +289,8 @@ class TrainPonderControlNet(io.ComfyNode):
         return _schema(cls, "Train Ponder Control Net", inputs)
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> float:
-        return torch.nan
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return uuid.uuid4().hex
 
     @classmethod
     def execute(
@@ -261,9 +305,8 @@ class TrainPonderControlNet(io.ComfyNode):
     ) -> io.NodeOutput:
         from ..training.pixelponder.job import PonderJob
         from .host.flux_parts import flux_parts
-        from .host.training_progress import NodeCallback
 
         chosen, path = parse_kinds(kinds), FLUXES.path(flux)
         with _training(CONTROL_NETS, **settings) as job, gradients_through_flux():
             parts = flux_parts(path, clip, vae, low_memory or bool(job.start_from))
-            return _result(cls, PonderJob(parts, chosen, job, selector_width).train(NodeCallback()))
+            return _train(cls, PonderJob(parts, chosen, job, selector_width))

@@ -33,12 +33,15 @@ class ApplyReferenceAttention(io.ComfyNode):
                 "image",
                 optional=True,
                 tooltip="The condition map, such as edges; one, or one per image. Leave it "
-                "unconnected to read the sampler's condition set instead.",
+                "unconnected to read the sampler's condition set instead: two such adapters of a "
+                "kind take that kind's maps in order.",
             ),
             io.Mask.Input("mask", optional=True, tooltip="It acts only where this is white."),
-            schema.invert_input(),
+            schema.invert_input(shown_if={"image": True}),
             schema.text(
-                "kind", "For an adapter that has learnt several kinds: the map's.", optional=True
+                "kind",
+                "For an adapter that has learnt several kinds: the map's.",
+                optional=True,
             ),
         ]
         outputs = [VARModelType.Output(display_name="model")]

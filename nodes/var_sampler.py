@@ -13,6 +13,8 @@ from . import schema
 from .host import tensors
 from .host.runtime import ComfyRuntime
 
+EXAMPLES = {"text_guidance": "4 4 3 3 2", "image_guidance": "2 1.5 1", "temperature": "1 0.5"}
+
 
 def _side(name: str) -> io.Input:
     return schema.count(
@@ -26,13 +28,11 @@ def _side(name: str) -> io.Input:
 
 
 def _per_scale(name: str) -> io.Input:
-    return io.String.Input(
-        f"{name}_per_scale",
-        default="",
-        optional=True,
-        tooltip=f"One {name} for each scale, coarse to fine, such as '4 4 3 3 2'. If it is not "
-        "empty, it replaces the single value.",
+    tooltip = (
+        f"Values of {name} from the coarsest scale to the finest, such as '{EXAMPLES[name]}'. Any "
+        "number of them is spread over the scales. They replace the single value."
     )
+    return schema.text(f"{name}_per_scale", tooltip, optional=True, advanced=True)
 
 
 class ScaleWeaverSampler(io.ComfyNode):
@@ -70,7 +70,11 @@ class ScaleWeaverSampler(io.ComfyNode):
                 "temperature", Request.temperature, 100, "Lower is tidier, and higher more varied."
             ),
             schema.number(
-                "top_p", Request.top_p, 1, "A bit this likely is taken outright. 0 is off."
+                "top_p",
+                Request.top_p,
+                1,
+                "A bit this likely is taken outright. 0 is off.",
+                advanced=True,
             ),
             schema.choice(
                 "speed", SPEEDS, "exact is the model's own result. The others lose what they name."
@@ -84,9 +88,7 @@ class ScaleWeaverSampler(io.ComfyNode):
         ]
         outputs = [
             io.Image.Output("image", display_name="IMAGE", tooltip="The images."),
-            schema.selection_output(
-                "Per scale of the first image or crop, which condition each token read.",
-            ),
+            *schema.selection_outputs("at each scale, in the first image or crop"),
         ]
         return schema.node(cls, "ScaleWeaver Sampler", inputs, outputs)
 
@@ -101,4 +103,4 @@ class ScaleWeaverSampler(io.ComfyNode):
             size = image.shape[1], image.shape[2]
             frame = Frame(size, model.backbone.canvas_for(size))
             tensors.generated_side[image] = max(frame.inner)
-        return io.NodeOutput(image, tensors.to_image(result.selection))
+        return io.NodeOutput(image, *tensors.selection_images(result.routing))

@@ -52,6 +52,22 @@ class Pairing(NamedTuple):
     condition: Condition
 
 
+def _reader(controls: Sequence[Control], kind: str, place: int, maps: int) -> Control:
+    """Return the control for the map at one place among the set's `maps` of a kind.
+
+    Like adapters with no image take a map each, in order, and the last takes any that remain.
+    """
+    readers = [control for control in controls if kind in control.kinds]
+    if not readers:
+        raise ValueError(
+            f"The condition set has a {kind} map, but the model has no {kind} adapter. Attach one "
+            "with Apply Reference Attention."
+        )
+    waiting = [control for control in readers if control.image is None] or readers[-1:]
+    alike = [control for control in waiting if control.kinds == waiting[-1].kinds][-maps:]
+    return alike[min(place, len(alike) - 1)]
+
+
 def pair_conditions(controls: Sequence[Control], extra: ConditionSet) -> list[Pairing]:
     """Return the controls' own conditions, then the set's, each with an adapter of its kind."""
     pairs = [
@@ -59,20 +75,17 @@ def pair_conditions(controls: Sequence[Control], extra: ConditionSet) -> list[Pa
         for c in controls
         if c.image is not None
     ]
-    by_priority = sorted(controls, key=lambda control: control.image is None)
-    readers = {kind: control for control in by_priority for kind in control.kinds}
-    for condition in extra.conditions:
-        if condition.kind not in readers:
-            raise ValueError(
-                f"The condition set has a {condition.kind} map, but the model has no "
-                f"{condition.kind} adapter. Attach one with Apply Reference Attention."
-            )
-        pairs.append((readers[condition.kind], condition))
+    kinds = [condition.kind for condition in extra.conditions]
+    for index, (kind, condition) in enumerate(zip(kinds, extra.conditions, strict=True)):
+        reader = _reader(controls, kind, kinds[:index].count(kind), kinds.count(kind))
+        pairs.append((reader, condition))
     for control in controls:
         if control.strength and not any(control is reader for reader, _ in pairs):
-            kinds = " or ".join(control.kinds)
+            wanted = " or ".join(control.kinds)
+            advice = f"give the sampler a condition set with a {wanted} map"
+            if set(kinds).intersection(control.kinds):
+                advice = f"add another {wanted} map to the set: other adapters read those it has"
             raise ValueError(
-                f"The {kinds} adapter has nothing to read. Connect an image to it, or give "
-                f"the sampler a condition set with a {kinds} map."
+                f"A {wanted} adapter has nothing to read. Connect an image to it, or {advice}."
             )
-    return [Pairing(c, c.limit(condition)) for c, condition in pairs if c.strength]
+    return [Pairing(control, control.limit(condition)) for control, condition in pairs]

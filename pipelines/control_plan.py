@@ -47,11 +47,12 @@ class ControlPlan:
         runtime: Runtime,
     ) -> None:
         check_policy(settings)
-        policy = DEFAULT_POLICY if settings.policy == "auto" else settings.policy
+        self.policy = policy = DEFAULT_POLICY if settings.policy == "auto" else settings.policy
         self.backbone = backbone
         self.quantiser = backbone.quantiser(frame.size)
         conditions = [condition for _, condition in pairings]
         router = Router(conditions, frame, settings.patch_size)
+        self.kinds, self.hints = [condition.kind for condition in conditions], router.hints
         grids = self.quantiser.schedule.grids
         moments = [Moment.evenly(conditions, scale, len(grids)) for scale in range(len(grids))]
         self.shares = [

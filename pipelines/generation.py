@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..conditions.geometry import Frame, Size, crop_to_shape, resize, resize_mask
 from ..conditions.maps import logger
-from ..conditions.routing import selection_map
+from ..conditions.selection_sheet import Selection
 from ..conditions.sets import ConditionSet, batch_count, batch_entry
 from ..files.images import clean_image, to_pillow
 from ..models.infinity.quantiser import Quantised, Quantiser
@@ -25,6 +25,7 @@ from .kv_cache import working_bytes
 from .request import SEEDS, Request, check_output
 from .runtime import Runtime
 from .sampling import ScalePredictor, sample
+from .scale_selection import scale_selection
 from .source import Source
 from .speed import PUBLISHED_SCALES, SPEEDS
 from .stitching import changed_cells
@@ -46,12 +47,18 @@ class Output:
     """The result of one call.
 
     `pixels` holds the images as (batch, 3, height, width), with a fourth channel for a source's
-    alpha. They are float32, unless they are an inpainted 8-bit source. `selection` holds a map per
-    scale of the first image, or of its first crop, coloured by the condition that each token read.
+    alpha. They are float32, unless they are an inpainted 8-bit source. `routing` tells which
+    condition each token of the first image, or of its first crop, read.
     """
 
     pixels: Tensor
-    selection: Tensor
+    routing: Selection
+
+    @property
+    def selection(self) -> Tensor:
+        """A map per scale, coloured by condition."""
+        height, width = (side // MAP_SHRINK for side in self.routing.size)
+        return torch.stack([self.routing.panel(x, (height, width)) for x in self.routing.shares])
 
     @cached_property
     def tensors(self) -> Tensor:
@@ -96,8 +103,10 @@ class Generation:
         self.backbone, self.source, self.requests, request = backbone, source, requests, requests[0]
         self.style = style if style and style.strength else None
         self.request, self.conditions, self.runtime = request, conditions, runtime
-        self.pairings = pair_conditions(controls, conditions)
-        batches = [batch for _, condition in self.pairings for batch in condition.batches]
+        # An adapter at strength 0 still sets the size and the count, so that runs can be compared.
+        self.given = pair_conditions(controls, conditions)
+        self.pairings = [pairing for pairing in self.given if pairing.control.strength]
+        batches = [batch for _, condition in self.given for batch in condition.batches]
         batches += (source.batches if source else []) + ([style.image] if style else [])
         self.count = batch_count(batches, request.batch * len(requests))
         self.size = self._output_size()
@@ -122,9 +131,12 @@ class Generation:
         colours = self.backbone.preview_colours(runtime) if runtime.previews else None
 
         done, total, latents = 0, len(jobs) * (self.scales + 1), []
+        routing = None
         for job in jobs:
             texts, source_texts = prompts[job.number * len(prompts) // self.count]
-            for latent in self.latents(job, texts, self.edit(job, texts, source_texts)):
+            edit = self.edit(job, texts, source_texts)
+            routing = routing or self.selection(job, edit)
+            for latent in self.latents(job, texts, edit):
                 done += 1
                 preview = None if colours is None else preview_image(latent, colours)
                 runtime.report(done, total, preview)
@@ -136,7 +148,7 @@ class Generation:
             step = max(1, max(self.size) // PREVIEW_SIDE)
             preview = clean_image(image[..., ::step, ::step]) if runtime.previews else None
             runtime.report(done, total, preview)
-        return Output(output, self.selection(jobs[0].plan if jobs else None))
+        return Output(output, routing or self.selection(None, NO_EDIT))
 
     def _output_size(self) -> Size:
         request = self.request
@@ -150,7 +162,7 @@ class Generation:
                 *(width, height),
             )
             return own
-        height, width = self.pairings[0].condition.image.shape[-2:] if self.pairings else (1, 1)
+        height, width = self.given[0].condition.image.shape[-2:] if self.given else (1, 1)
         if request.width or request.height:
             return request.size((height, width))
         return Frame((height, width), self.backbone.canvas_for((height, width))).inner
@@ -277,12 +289,13 @@ class Generation:
                 "prompt, or raise prompt_strength."
             )
 
-    def selection(self, plan: ControlPlan | None) -> Tensor:
-        """Return a tile's selection maps, one per scale."""
-        backbone = self.backbone
-        height, width = backbone.canvas(plan.quantiser) if plan else backbone.canvas_for(self.size)
-        size = (height // MAP_SHRINK, width // MAP_SHRINK)
-        if plan is None:
-            return torch.zeros(self.scales, 3, *size)
-        kinds = [condition.kind for _, condition in self.pairings]
-        return torch.cat([selection_map(shares, kinds, size) for shares in plan.shares])
+    def selection(self, job: _Job | None, edit: Edit) -> Selection:
+        """Return what decided each token of a tile. With none, the source is kept whole."""
+        quantiser = job.quantiser if job else self.backbone.quantiser(self.size)
+        edit = edit if job else Edit(forced=self.scales)
+        canvas, plan = self.backbone.canvas(quantiser), job.plan if job else None
+        selection = scale_selection(quantiser, canvas, plan, edit, len(self.text_guidance))
+        if job and len(self.given) > len(self.pairings):
+            hints = [c.for_image(job.number).fitted(job.tile.frame) for _, c in self.given]
+            return replace(selection, hints=hints)
+        return selection

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..conditions.sets import spread
+
 PerScale = float | Sequence[float]
 
 
@@ -22,11 +24,11 @@ class Branch(NamedTuple):
 
 
 def per_scale(value: PerScale, scales: int, name: str) -> list[float]:
-    """Return a setting's value at each scale."""
-    values = [value] * scales if isinstance(value, int | float) else list(value)
-    if len(values) != scales:
-        raise ValueError(f"{name} has {len(values)} values, but this model has {scales} scales.")
-    return values
+    """Return a setting's value at each scale. A list of any length is spread over the scales."""
+    values = [value] if isinstance(value, int | float) else list(value)
+    if not values:
+        raise ValueError(f"{name} has no values.")
+    return spread(values, scales)
 
 
 def guidance_branches(

@@ -28,7 +28,7 @@ TEXT_ENCODER = Download(
     "google/flan-t5-xl",
     "flan-t5-xl",
     ("config.json", "*token*.json", "spiece.model", "*.safetensors", "*.safetensors.index.json"),
-    size="several GB",
+    size="at most 11.4 GB",
     unused=("decoder.", "lm_head."),
 )
 

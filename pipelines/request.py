@@ -21,6 +21,7 @@ class Request:
 
     A side of 0 follows the source, or the first condition's shape at the trained budget.
     Image i of a batch has the seed `seed + i`. A temperature of 0 always takes the likelier bit.
+    A list of values is spread from the first scale to the last.
     """
 
     prompt: str
@@ -80,7 +81,7 @@ def check_output(size: tuple[int, int], count: int) -> None:
 
 
 def parse_per_scale(text: str, name: str) -> PerScale:
-    """Read one number, or one per scale, separated by spaces, semicolons or a comma and a space."""
+    """Read one number, or several, separated by spaces, semicolons or a comma and a space."""
     words = text.strip(" []()\t\r\n").replace(", ", " ").replace(";", " ").split()
     if len(words) == 1 and words[0].count(",") > 1:
         words = words[0].split(",")

@@ -233,7 +233,7 @@ MUTATIONS = (
         "nodes/preprocess.py",
         "tensors.generated_side.get(image, 0)",
         "0",
-        f"{NODES}::test_an_enlarged_image_scores_as_it_did_at_the_generated_size",
+        "tests/nodes/test_outputs.py::test_an_enlarged_image_scores_as_it_did_at_the_generated_size",
     ),
     Mutation(
         "refused run",

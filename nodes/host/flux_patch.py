@@ -19,8 +19,8 @@ from .schedule import SamplerStep
 
 KEY = "ponderweaver"
 
-# Given a step's noise level and its shares, (conditions, images, height, width), if any acted.
-Observer = Callable[[float, Tensor | None], None]
+# Given each call of the model, and its shares, (conditions, images, height, width), if any acted.
+Observer = Callable[[ControlNetRunner, SamplerStep, Tensor | None], None]
 
 
 class PonderPatch:
@@ -73,7 +73,7 @@ class PonderPatch:
             options = with_residuals(options, executor.class_obj, result.residuals)
         if self.observer and 0 in branches:
             shares = result.shares.chunk(len(branches), 1)[branches.index(0)] if result else None
-            self.observer(now.sigma, shares)
+            self.observer(runner, now, shares)
         return executor(x, timestep, context, y, guidance, ref_latents, control, options, **kwargs)
 
 

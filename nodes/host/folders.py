@@ -23,10 +23,10 @@ OWN_FOLDERS = ("infinity", "scaleweaver", "pixelponder", "depth_anything")
 def register() -> None:
     """Create the pack's model folders, after any from extra_model_paths.yaml."""
     for name in OWN_FOLDERS:
-        folder = Path(folder_paths.models_dir) / name
-        folder_paths.add_model_folder_path(name, str(folder))
+        folder_paths.add_model_folder_path(name, str(Path(folder_paths.models_dir) / name))
+    for name in (*OWN_FOLDERS, "text_encoders"):
         with contextlib.suppress(OSError):  # A read-only `models` still serves.
-            folder.mkdir(parents=True, exist_ok=True)
+            (Path(folder_paths.models_dir) / name).mkdir(parents=True, exist_ok=True)
 
 
 def report_download(text: str, done: int, total: int) -> None:

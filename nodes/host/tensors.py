@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ...conditions.selection_sheet import Selection
 from ...files.images import clean_image
 
 # The IMAGE and the preprocessor behind each map that Preprocess Condition has made.
@@ -26,6 +27,11 @@ def from_image(image: Tensor) -> Tensor:
 def to_image(tensor: Tensor) -> Tensor:
     """Return a channels-first tensor as an IMAGE."""
     return tensor.movedim(1, -1).contiguous()
+
+
+def selection_images(selection: Selection) -> tuple[Tensor, Tensor]:
+    """Return a selection's sheet and its fitted maps, as IMAGEs."""
+    return to_image(selection.sheet()), to_image(selection.fitted_maps())
 
 
 def map_arguments(image: Tensor, invert: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from pathlib import Path
 
 from torch import Tensor
 
@@ -19,6 +20,7 @@ class NodeCallback(TrainingCallback):
     def __init__(self) -> None:
         self.runtime = ComfyRuntime()
         self.next_plot = 0.0
+        self.last: Progress | None = None
 
     def status(self, doing: str, done: int, total: int) -> None:
         self.runtime.report(done, total, None)
@@ -28,7 +30,7 @@ class NodeCallback(TrainingCallback):
         show_text(text)
 
     def progress(self, progress: Progress, sample: Tensor | None) -> None:
-        shown = sample
+        self.last, shown = progress, sample
         if sample is not None:
             logging.info("PonderWeaver: %s", describe(progress))
         elif time.monotonic() > self.next_plot:
@@ -36,3 +38,15 @@ class NodeCallback(TrainingCallback):
         if shown is not None:
             self.next_plot = time.monotonic() + PLOT_SECONDS
         self.runtime.report(progress.step, progress.steps, shown)
+
+    def finish(
+        self, file: Path, losses: list[float], scores: dict[int, float], cancelled: bool = False
+    ) -> Tensor:
+        """Show the step reached, the file and the final plot, and return the plot."""
+        step = len(losses)
+        plot = loss_plot(losses, scores, f"{file.name}, step {step}")
+        ending, more = ("Cancelled", " Run again to continue.") if cancelled else ("Finished", "")
+        self.notice(f"{ending} at step {step}. Wrote {file.parent.name}/{file.name}.{more}")
+        # The page keeps the last preview on the node, in front of the node's output.
+        self.runtime.report(step, step, plot)
+        return plot

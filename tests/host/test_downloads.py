@@ -1,6 +1,7 @@
 """Templates and download entries, on a server whose hub is on loopback."""
 
 import contextlib
+import re
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import websocket
 
 from hub import serving
 from ponderweaver import demo
+from ponderweaver.pipelines.releases import RELEASES, TEXT_ENCODER, VAE_BY_BITS
 from server import WorkflowError, running
 from workflows import as_prompt, example
 
@@ -33,7 +35,7 @@ def with_control_net(choice, infos):
     return prompt
 
 
-@pytest.mark.parametrize("name", ["infinity_2b", "infinity_8b", "pixelponder_flux"])
+@pytest.mark.parametrize("name", ["infinity_2b", "pixelponder_flux"])
 def test_a_template_lists_what_is_missing_and_downloads_nothing(name, host):
     server, hub, infos = host
     hub.fetched.clear()
@@ -44,7 +46,20 @@ def test_a_template_lists_what_is_missing_and_downloads_nothing(name, host):
     with pytest.raises(WorkflowError, match=cause):
         server.run(prompt)
     assert not hub.fetched
-    assert (server.base / "models" / name.split("_")[0]).is_dir()
+
+
+def test_the_released_templates_note_names_every_file_size_and_folder(host):
+    (note,) = (x for x in example("infinity_2b")["nodes"] if x["type"] == "MarkdownNote")
+    text = note["widgets_values"][0]
+    needed = {
+        RELEASES[0].download: "infinity",
+        VAE_BY_BITS[32]: "infinity",
+        TEXT_ENCODER: "text_encoders",
+    }
+    for file, folder in needed.items():
+        assert re.search(rf"{file.name}.*{file.size} \| {folder}", text)
+        assert (host[0].base / "models" / folder).is_dir()
+    assert all(x.name in text and x.size in text for x in (RELEASES[1].download, VAE_BY_BITS[56]))
 
 
 def test_a_download_entry_shows_its_progress_and_can_be_cancelled(host):

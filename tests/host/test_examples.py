@@ -17,6 +17,18 @@ def test_every_input_has_a_tooltip_and_every_help_page_agrees_with_them(ours):
         assert path.read_text(encoding="utf-8") == text, "Run `make help-pages`."
 
 
+def test_a_help_page_has_no_table_since_the_panel_would_cut_it_off(ours):
+    assert not [name for name, info in ours.items() if "\n|" in page(name, info)[1]]
+
+
+def test_every_node_is_in_a_subcategory_and_its_rules_name_its_inputs(ours):
+    for name, info in ours.items():
+        assert info["category"].startswith("PonderWeaver/"), name
+        inputs = info["input"].get("required", {}) | info["input"].get("optional", {})
+        for _, options in inputs.values():
+            assert options.get("shown_if", {}).keys() <= inputs.keys(), name
+
+
 def test_every_node_is_in_an_example(ours):
     used = {node["type"] for name in example_names() for node in example(name)["nodes"]}
     assert ours.keys() <= used

@@ -3,6 +3,7 @@ import torch
 
 from ponderweaver.conditions.preprocess import fidelity
 from server import WorkflowError
+from sheets import colours, panels
 
 SETTINGS = {"steps": 6, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "seed": 3}
 
@@ -41,28 +42,24 @@ class Pipeline:
         return self.decoded(self.graph.KSampler(model=model, negative=negative, **self.sampling))
 
 
-def colours(maps):
-    return {tuple(pixel) for pixel in maps.movedim(1, -1).reshape(-1, 3).unique(dim=0).tolist()}
-
-
 def test_both_routes_agree_and_follow_the_conditions(graph, show):
     flow = Pipeline(graph)
     patched = graph.ApplyPonderControl(model=flow.flux, **flow.control)
     hint, image, maps, by_patch = show(flow.edges, *flow.ponder(), flow.stock(patched))
     assert torch.equal(image, by_patch)
-    assert maps.shape == (6, 3, 64, 64) and colours(maps) == {(1, 0, 0), (0, 1, 0), (0, 0, 1)}
+    assert len(maps := panels(maps)) == 6 and colours(maps) == {(1, 0, 0), (0, 1, 0), (0, 0, 1)}
     plain, bypassed = show(flow.stock(flow.flux), flow.ponder(strength=0)[0])
     assert torch.equal(plain, bypassed)
     assert fidelity("canny", image, hint).scores > 2 * fidelity("canny", plain, hint).scores
 
 
 def test_start_and_end_limit_the_steps(graph, show):
-    maps = show(Pipeline(graph).ponder(start=0.25, end=0.75)[1])
+    maps = panels(show(Pipeline(graph).ponder(start=0.25, end=0.75)[1]))
     assert [bool(step.any()) for step in maps] == [False, False, True, True, True, False]
 
 
 def test_an_earlier_nodes_policy_and_range_hold_for_the_set(graph, show):
-    maps = show(Pipeline(graph, policy="first", end=0.4).ponder()[1])
+    maps = panels(show(Pipeline(graph, policy="first", end=0.4).ponder()[1]))
     assert colours(maps[:3]) == {(1, 0, 0)} and colours(maps[3:]) == {(0, 1, 0)}
 
 
@@ -79,6 +76,16 @@ def test_a_noise_mask_keeps_the_latent_outside_it(graph, show):
     masked = graph.SetLatentNoiseMask(samples=encoded, mask=graph.SolidMask(value=0))
     kept, source = show(flow.ponder(latent_image=masked)[0], flow.decoded(encoded))
     torch.testing.assert_close(kept, source, atol=1.5 / 255, rtol=0)
+
+
+def test_hed_is_a_name_for_soft_edge(graph, show):
+    hed, soft_edge = show(
+        *(Pipeline(graph, kind=x).ponder(steps=1)[0] for x in ("hed", "soft_edge"))
+    )
+    assert torch.equal(hed, soft_edge)
+    scene = graph.DrawDemoScene()
+    maps = (graph.PreprocessCondition(image=scene, kind=x) for x in ("hed", "soft_edge"))
+    assert torch.equal(*show(*maps))
 
 
 def test_a_kind_that_the_net_lacks_is_named(graph, show):

@@ -8,7 +8,7 @@ from PIL import Image
 from ponderweaver.conditions.preprocess import fidelity
 from ponderweaver.training.data.demo_scenes import write_scenes
 from server import WorkflowError
-from workflows import Graph
+from workflows import Graph, as_prompt, example
 
 # Not the number of images, so that the two progress bars can be told apart.
 STEPS = 210
@@ -27,7 +27,7 @@ def test_a_folder_becomes_an_adapter_for_the_next_workflow(server, infos, graph,
     settings = SIZES | {"data": data, "name": "from node", "steps": STEPS, "learning_rate": 4e-3}
     trainer = job.TrainScaleWeaverAdapter(model=job.LoadVARBackbone(transformer="demo"), **settings)
 
-    # Cancel once on the way; the second sitting must go on from there.
+    # Cancel on the way; the next sitting must go on from there.
     def sitting(cancel_at=None):
         socket = websocket.create_connection(f"ws://{server.address}/ws?clientId=x", timeout=300)
         queued, step = server.queue(job.prompt, client_id="x"), 0
@@ -40,10 +40,14 @@ def test_a_folder_becomes_an_adapter_for_the_next_workflow(server, infos, graph,
             server.post("/interrupt", {})
         return queued, step
 
+    follower = job.PreviewImage(images=trainer.out(1))
+    assert server.wait(sitting(cancel_at=10)[0]).keys() == {trainer}
+    # Cancel also stops a branch that does not follow the training.
+    job.prompt[follower]["inputs"]["images"] = job.DrawDemoScene().out(0)
     with pytest.raises(WorkflowError, match="interrupted"):
-        server.wait(sitting(cancel_at=10)[0])
+        server.wait(sitting(cancel_at=20)[0])
     queued, first_step = sitting()
-    assert first_step > 10
+    assert first_step > 20
     assert server.images(server.wait(queued)[trainer]).shape == (1, 3, 288, 512)
 
     scene = graph.DrawDemoScene(scene=2)
@@ -94,6 +98,44 @@ def test_a_folder_becomes_a_control_net_for_the_next_workflow(server, infos, gra
     outputs = server.run(graph.prompt)
     with_it, without = (float(outputs[node]["text"][0].removeprefix("MSE ")) for node in scorers)
     assert with_it < 0.6 * without
+
+
+@pytest.mark.parametrize(
+    ("method", "loader", "widget"),
+    [
+        ("pixelponder", "LoadPonderControlNet", "control_net"),
+        ("scaleweaver", "ApplyReferenceAttention", "adapter"),
+    ],
+)
+def test_what_a_training_template_writes_runs_in_its_demo(server, infos, method, loader, widget):
+    training = as_prompt(example(f"train_{method}"), infos)
+    ((trainer, inputs),) = ((k, x["inputs"]) for k, x in training.items() if "data" in x["inputs"])
+    folder = write_scenes(server.base / "input" / method, range(4))
+    inputs |= {
+        "data": folder.name,
+        "depth_model": "demo",
+        "steps": 1,
+        "batch_size": 1,
+        "micro_batch": 1,
+    }
+    socket = websocket.create_connection(f"ws://{server.address}/ws?clientId=t", timeout=120)
+    job, file = server.queue(training, client_id="t"), f"{inputs['name']}.safetensors"
+    sent = []
+    while (
+        '"execution_success"' not in (message := str(socket.recv()))
+        and "execution_error" not in message
+    ):
+        sent.append(message)
+    socket.close()
+    assert trainer in server.wait(job)
+    ending = next(
+        i for i, x in enumerate(sent) if f"Finished at step 1. Wrote {method}/{file}" in x
+    )
+    assert any("JFIF" in x for x in sent[ending:]), "The final plot follows the last sample."
+
+    demo = as_prompt(example(f"demo_{method}"), infos)
+    next(x for x in demo.values() if x["class_type"] == loader)["inputs"][widget] = file
+    assert server.run(demo)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from in_process import installed
+from sheets import image_panels
 from stock_nets import randomised, tiny_sd
 
 KINDS = ("depth", "canny", "pose")
@@ -145,11 +146,13 @@ def test_a_lone_condition_equals_the_stock_node(family, policy):
 
 
 def test_alternate_shows_whole_maps_layout_first_as_its_selection_says(sd):
-    *prompts, selection = sd.ours({"canny": {}, "depth": {}}, "alternate", preview_steps=6)
+    *prompts, selection, _ = sd.ours({"canny": {}, "depth": {}}, "alternate", preview_steps=6)
     hints = [call["hint"].movedim(1, -1) for call in sd.calls(prompts, steps=6)]
     shown = [next(kind for kind, x in MAPS.items() if torch.equal(x, hint)) for hint in hints]
     assert shown[0] == "depth" and shown[-1] == "canny" and shown.count("canny") == 3
-    assert selection[..., 0].mean((1, 2)).tolist() == [kind == "canny" for kind in shown]
+    assert image_panels(selection)[..., 0].mean((1, 2)).tolist() == [
+        kind == "canny" for kind in shown
+    ]
 
 
 def test_separate_masks_share_one_pass(sd):

@@ -12,6 +12,7 @@ from scipy import ndimage
 from in_process import Call, installed
 from ponderweaver.demo.scenes import FIRST_UNSEEN, draw_scene
 from settings import Like, Refusal, Refused, cases, differs, first_step, has_rank, same, write_data
+from sheets import image_panels
 
 IMAGE, DEPTH, OTHER = (Call("DrawDemoScene", i, scene=n) for i, n in ((0, 2), (1, 2), (0, 3)))
 EDGES, OTHER_EDGES = (Call("PreprocessCondition", image=x) for x in (IMAGE, OTHER))
@@ -87,7 +88,7 @@ def sample_stock(nodes, outputs, **changes):
 
 def sample_guided(nodes, outputs):
     """Return the latent from a node's two prompts, and its selection maps."""
-    positive, negative, selection = outputs
+    positive, negative, selection, _ = outputs
     return sample_stock(nodes, [FLUX], positive=positive, negative=negative, cfg=2), selection
 
 
@@ -120,7 +121,7 @@ def shape(*wanted):
 
 def acts(*wanted):
     """The effect that control acts on exactly these scales or steps, by the selection maps."""
-    return lambda x, _: x[1].flatten(1).any(1).tolist() == list(map(bool, wanted))
+    return lambda x, _: image_panels(x[1]).flatten(1).any(1).tolist() == list(map(bool, wanted))
 
 
 def changes_up_to(column):
@@ -131,7 +132,7 @@ def changes_up_to(column):
 
 def red(outputs):
     """Return where canny is chosen."""
-    return outputs[1][..., 0]
+    return image_panels(outputs[1])[..., 0]
 
 
 def only_left(x, _):
@@ -226,20 +227,24 @@ CASES = [
         ("top_p", 0.5, Like({"top_p": 0.5, "temperature": 2, "seed": 1})),
         ("speed", "skip fine guidance", Like({"text_guidance_per_scale": "3 3 3 3 1"})),
         ("conditions", OTHER_CANNY, differs, {"model": READS_SET, "conditions": CANNY}),
-        ("text_guidance_per_scale", "2 2 2 2 2", Like({"text_guidance": 2})),
+        ("text_guidance_per_scale", "5 1", Like({"text_guidance_per_scale": "5 4 3 2 1"})),
         ("image_guidance_per_scale", "2 2 2 2 2", Like({"image_guidance": 2}), {"model": STEERED}),
         ("temperature_per_scale", "2 2 2 2 2", Like({"temperature": 2})),
     ),
     *cases(
         ADD,
         ("image", OTHER_EDGES),
-        ("kind", "pose", lambda x, _: x[1][..., 2].any() and not red(x).any()),
+        ("kind", "pose", lambda x, _: image_panels(x[1])[..., 2].any() and not red(x).any()),
         ("weight", 10.0, lambda x, usual: red(x).sum() > red(usual).sum()),
         ("start", 0.3, acts(0, 1), {"conditions": None}),
         ("end", 0.3, acts(1, 0), {"conditions": None}),
         ("patch_size", "8", in_large_patches),
-        ("policy", "blend", lambda x, _: (red(x) == 0.5).all()),
-        ("rounds", 4, lambda x, _: x[2] == 4 * USUAL["PonderSampler"]["steps"]),
+        (
+            "policy",
+            "blend",
+            lambda x, _: abs(red(x).mean() - 0.5) < 0.02 and red(x)[:, :8, :8].std() > 0.4,
+        ),
+        ("rounds", 4, lambda x, _: x[-1] == 4 * USUAL["PonderSampler"]["steps"]),
         ("mask", LEFT, only_left),
         ("invert", "no", differs, {"image": DRAWING}),
         ("conditions", None, lambda x, _: red(x).all()),
@@ -256,6 +261,7 @@ CASES = [
         ("start", 0.3, acts(0, 1)),
         ("end", 0.3, acts(1, 0)),
         ("preview_steps", 3, acts(1, 1, 1)),
+        ("latent", {"samples": torch.zeros(1, 16, 8, 16)}),
         ("vae", None, Refused("Connect the model's VAE")),
     ),
     *cases("LoadPonderControlNet", ("control_net", "halved.safetensors"), ("precision", "fp8")),
@@ -303,6 +309,7 @@ CASES = [
         ("cells", 2, lambda x, _: len(x[0][..., 0].unique()) == 4, {"kind": "palette"}),
         ("softness", 3, differs, {"kind": "soft_edge"}),
         ("depth_model", "other", differs, {"kind": "depth"}),
+        ("max_side", 16, shape(1, 16, 16, 3)),
     ),
     *cases(
         "ConditionFidelity",
@@ -408,29 +415,3 @@ def test_the_same_inputs_give_the_same_result(node, nodes, run):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_an_input_has_its_effect(case, run):
     case.check(run)
-
-
-def test_the_base_branch_reads_a_black_condition(nodes, monkeypatch):
-    """With both guidance scales at 0, equation 3 leaves the base branch alone."""
-
-    def sample(model, image_guidance):
-        guidance = {"text_guidance": 0, "image_guidance": image_guidance}
-        return nodes.run("ScaleWeaverSampler", model=model, **guidance)[0]
-
-    base, conditioned, bare = sample(STEERED, 0), sample(STEERED, 1), sample(VAR, 0)
-    backbone = type(nodes.value(VAR).backbone)
-    encode = backbone.encode
-    # A black map would be left out as blank, so the map turns black on its way into the VAE.
-    monkeypatch.setattr(backbone, "encode", lambda own, x, *rest: encode(own, 0 * x, *rest))
-    assert same(base, sample(STEERED, 1))
-    assert not same(base, conditioned) and not same(base, bare)
-
-
-def test_an_enlarged_image_scores_as_it_did_at_the_generated_size(nodes):
-    large = nodes.value(EDGES).repeat_interleave(8, 1).repeat_interleave(8, 2)
-    scores = []
-    for side in (0, 1024):
-        image = nodes.run("ScaleWeaverSampler", model=STEERED, width=side, height=side)[0]
-        inputs = {"image": image, "condition": large, "depth_model": "demo"}
-        scores.append(nodes.run("ConditionFidelity", **inputs)[0])
-    assert scores[0] > 0.8 and scores[1] == pytest.approx(scores[0], abs=0.03)

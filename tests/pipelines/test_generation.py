@@ -18,6 +18,7 @@ from ponderweaver.models.infinity.schedule import RATIOS
 from ponderweaver.models.scaleweaver.adapter import load_adapter
 from ponderweaver.models.scaleweaver.stream import ConditionStream
 from ponderweaver.pipelines.control import Control
+from ponderweaver.pipelines.guidance import per_scale
 from ponderweaver.pipelines.infinity import InfinityPipeline
 from ponderweaver.pipelines.request import parse_per_scale
 from ponderweaver.pipelines.runtime import Runtime
@@ -127,6 +128,42 @@ def test_a_condition_set_equals_chained_controls_in_any_order(generate, control)
         generate(control(image=None))
 
 
+def test_like_adapters_with_no_image_take_the_sets_maps_in_order(generate, control):
+    other = filters.canny(OTHER.image)
+    readers = control(image=None, mask=LEFT), control(image=None, mask=1 - LEFT)
+    given = ConditionSet((Condition("canny", EDGES), Condition("canny", other)))
+    chained = generate(control(mask=LEFT), control(image=other, mask=1 - LEFT))
+    assert torch.equal(generate(*readers, given=given), chained)
+    with pytest.raises(ValueError, match="add another canny map"):
+        generate(*readers, given=ConditionSet(given.conditions[:1]))
+
+
+def test_an_adapter_at_strength_0_keeps_the_size_and_the_count(generate, control):
+    wide = EDGES[..., :84, :].expand(2, -1, -1, -1)
+    on, off = (generate(control(image=wide, strength=strength)) for strength in (1, 0))
+    assert on.shape == off.shape and on.shape[2] < on.shape[3]
+    assert torch.equal(off, generate(batch=2, height=on.shape[2], width=on.shape[3]))
+
+
+def test_the_base_branch_reads_a_black_condition(generate, control, demo_backbone, monkeypatch):
+    """With both guidance scales at 0, equation 3 leaves the base branch alone."""
+
+    def sample(image_guidance, *controls):
+        return generate(*controls, text_guidance=0, image_guidance=image_guidance)
+
+    base, conditioned, bare = sample(0, control()), sample(1, control()), sample(0)
+    encode = type(demo_backbone).encode
+    # A black map would be left out as blank, so the map turns black on its way into the VAE.
+    monkeypatch.setattr(type(demo_backbone), "encode", lambda own, x, *y: encode(own, 0 * x, *y))
+    assert torch.equal(base, sample(1, control()))
+    assert not torch.equal(base, conditioned) and not torch.equal(base, bare)
+
+
+def test_values_for_five_scales_are_spread_over_a_released_models_thirteen():
+    values = per_scale(parse_per_scale("4 4 3 3 2", "guidance"), 13, "guidance")
+    assert len(values) == 13 and values[::3] == [4, 4, 3, 3, 2] and 3 < values[4] < 4
+
+
 def test_conflicting_conditions_each_win_inside_their_mask(generate, control):
     other = filters.canny(OTHER.image)
     found = filters.canny(generate(control(mask=LEFT), control(image=other, mask=1 - LEFT)))
@@ -171,7 +208,7 @@ def test_nothing_runs_in_float64(generate, control):
         ({"width": 9000}, "width must be"),
         ({"width": 8192, "batch": 200}, "too much for one run"),
         ({"temperature": float("nan")}, "temperature must be"),
-        ({"text_guidance": [1, 2]}, "2 values, but this model has 5 scales"),
+        ({"text_guidance": []}, "text_guidance has no values"),
     ],
 )
 def test_a_request_past_the_limits_is_refused(generate, options, cause):
@@ -230,12 +267,13 @@ def test_routing_gives_each_token_one_condition_and_summing_gives_it_all(control
             (Condition("canny", EDGES, weight), Condition("depth", SCENE.depth)), policy=policy
         )
         model = InfinityPipeline(demo_backbone, (control(image=None), control("depth", None)))
-        maps = model(SCENE.caption, conditions=given).selection
-        assert len(maps) == 5
-        return maps.movedim(1, -1).reshape(-1, 3).unique(dim=0).tolist()
+        result = model(SCENE.caption, conditions=given)
+        assert result.selection.shape == (5, 3, 32, 32)
+        shares = torch.cat([x.flatten(1) for x in result.routing.shares.values()], dim=1)
+        return shares.T.unique(dim=0).tolist()
 
-    assert selection("content") == [[0, 1, 0], [1, 0, 0]]
-    assert selection("auto", weight=0.5) == [[0.5, 1, 0]]
+    assert selection("content") == [[0, 1], [1, 0]]
+    assert selection("auto", weight=0.5) == [[0.5, 1]]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from ponderweaver import demo
 from ponderweaver.conditions.filters import PREPROCESSORS
 from ponderweaver.conditions.geometry import Size
 from ponderweaver.conditions.preprocess import fidelity
-from ponderweaver.conditions.routing import selection_map
+from ponderweaver.conditions.selection_sheet import selection_map
 from ponderweaver.conditions.sets import Condition, ConditionSet
 from ponderweaver.demo.scenes import unseen_scenes
 from ponderweaver.files.checkpoints import read_checkpoint
