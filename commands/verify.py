@@ -21,14 +21,14 @@ from ..models.pixelponder.control_net import LATENT_CHANNELS
 from ..models.pixelponder.loading import load_control_net
 from ..models.pixelponder.residuals import Step
 from ..models.precision import PRECISIONS, Precision, best_type
-from ..pipelines.backbone import Backbone
 from ..pipelines.control_net_runner import ControlNetRunner
 from ..pipelines.infinity import InfinityPipeline
 from ..pipelines.runtime import Runtime, choose_device
 from ..training.scaleweaver.loss import teacher_forced_logits
 from . import options as shared
+from .speed_report import print_speeds
 
-PACKAGES = ("torch", "transformers", "safetensors", "triton")
+PACKAGES = ("torch", "transformers", "safetensors", "triton", "comfy-kitchen")
 # A working VAE is far above the first. A transformer that fits its VAE beats chance by the second.
 MIN_PSNR, MIN_BIT_ACCURACY = 20, 0.55
 
@@ -44,16 +44,18 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--control-net", type=Path, help="a PixelPonder checkpoint")
     parser.add_argument("--precision", choices=PRECISIONS, default="auto")
     parser.add_argument("--out", type=Path, help="a PNG: test scene, its round trip, a generation")
+    parser.add_argument("--speed", action="store_true", help="also time each preset and precision")
 
 
-def _infinity(
-    options: argparse.Namespace, precision: Precision, runtime: Runtime
-) -> Iterator[Finding]:
+def _infinity(options: argparse.Namespace, runtime: Runtime) -> Iterator[Finding]:
     files = shared.model_files(options)
-    backbone = Backbone.load(files, precision)
+    backbone = InfinityPipeline.load(files, precision=options.precision).backbone
     names = ", ".join(path.name for path in files[:3])
     yield True, f"every tensor is there, in the right shape: {names}"
-    yield True, f"budget {files.budget}, {backbone.transformer.config}"
+    yield (
+        True,
+        f"budget {files.budget}, {backbone.transformer.dtype}, {backbone.transformer.config}",
+    )
 
     quantiser = backbone.quantiser((1, 1))
     scene = draw_scene(FIRST_UNSEEN + 2, backbone.canvas(quantiser))
@@ -112,6 +114,8 @@ def run(options: argparse.Namespace) -> None:
     """Print the report. The status is 1 if any check failed."""
     if not options.model and not options.control_net:
         raise ValueError("Name what to check, with --model, --control-net or both.")
+    if options.speed and not options.model:
+        raise ValueError("--speed times an Infinity model. Name one with --model.")
     if options.out and options.out.suffix.lower() != ".png":
         raise ValueError(f"--out must end in .png, and {options.out.name} does not.")
     device = choose_device()
@@ -125,7 +129,7 @@ def run(options: argparse.Namespace) -> None:
 
     checks: list[Callable[[], Iterator[Finding]]] = []
     if options.model:
-        checks.append(partial(_infinity, options, precision, Runtime(device)))
+        checks.append(partial(_infinity, options, Runtime(device)))
     if options.control_net:
         checks.append(partial(_control_net, options.control_net, precision, device))
     failed = False
@@ -139,5 +143,7 @@ def run(options: argparse.Namespace) -> None:
             # The report is meant to be posted, so it leaves out the user's home folder.
             print("FAIL", str(error).replace(str(Path.home()), "~"))
             failed = True
+    if options.speed and not failed:
+        print_speeds(shared.model_files(options), options.precision)
     if failed:
         raise SystemExit(1)

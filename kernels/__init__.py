@@ -1,1 +1,1 @@
-"""Attention, norms, RoPE and bit sampling, with the Triton kernels that fuse them."""
+"""Attention, norms, RoPE and bit sampling, with the kernels that fuse them."""

@@ -1,4 +1,4 @@
-"""Runs a Triton kernel in place of its torch definition, once the two have been seen to agree."""
+"""Runs a fused kernel in place of its torch definition, once the two have been seen to agree."""
 
 import functools
 import importlib
@@ -18,38 +18,57 @@ Result = TypeVar("Result")
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 
 
+def has_kitchen(dtype: torch.dtype) -> bool:
+    """Tell whether comfy-kitchen has GPU kernels here. Its rotary one takes only 16-bit types."""
+    if dtype.itemsize != 2 or not importlib.util.find_spec("comfy_kitchen"):
+        return False
+    found = importlib.import_module("comfy_kitchen").list_backends()
+    usable = (x for name, x in found.items() if name in ("cuda", "hip") and not x["disabled"])
+    return any(x["available"] and "rms_rope_" in x["capabilities"] for x in usable)
+
+
+def has_triton(_: torch.dtype) -> bool:
+    """Tell whether Triton is installed."""
+    return importlib.util.find_spec("triton") is not None
+
+
+# In order of preference. comfy-kitchen's kernels have run on many GPUs, and the pack's on none.
+BACKENDS = {"kitchen": has_kitchen, "triton": has_triton}
+
+
 class Fused(Generic[Arguments, Result]):
-    """A torch function whose kernel has the same name and arguments in `<module>_triton`.
+    """A torch function, whose kernels have the same name and arguments in `<module>_<backend>`.
 
     Each combination of types and widths is compared on its first call. Once any kernel cannot be
-    built, or differs, Triton is not used again. Arguments are positional.
+    built, or differs, its back end is not used again. Arguments are positional, and a kernel may
+    overwrite the first `scratch` of them.
     """
 
-    triton_failed: ClassVar[bool] = False
+    failed: ClassVar[set[str]] = set()
 
     def __init__(self, definition: Callable[Arguments, Result]) -> None:
-        self.definition = definition
-        self.trusted: set[Hashable] = set()
+        self.definition, self.scratch = definition, 0
+        self.chosen: dict[Hashable, Callable[..., Result]] = {}
         functools.update_wrapper(self, definition)
 
-    @functools.cached_property
-    def kernel(self) -> Callable[..., Result]:
-        """The Triton form. Triton is imported here, on first use."""
-        module = importlib.import_module(f"{self.definition.__module__}_triton")
-        return getattr(module, self.definition.__name__)
+    def kernel(self, backend: str) -> Callable[..., Result] | None:
+        """Return a back end's form, if there is one. Its library is imported here."""
+        name = f"{self.definition.__module__}_{backend}"
+        module = importlib.util.find_spec(name) and importlib.import_module(name)
+        return getattr(module, self.definition.__name__, None)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not kwargs and not Fused.triton_failed and can_fuse(args[0]):
-            signature = _signature(args)
-            if signature in self.trusted or self._check(args):
-                self.trusted.add(signature)
-                return self.kernel(*args)
-        return self.definition(*args, **kwargs)
+        if kwargs or not can_fuse(args[0]):
+            return self.definition(*args, **kwargs)
+        signature = _signature(args), len(Fused.failed)
+        if signature not in self.chosen:
+            self.chosen[signature] = self._choose(args)
+        return self.chosen[signature](*args)
 
-    def error(self, args: Sequence[Any]) -> float:
-        """Return the kernel's worst error, in tolerances, over its results and what it writes."""
+    def error(self, kernel: Callable[..., Result], args: Sequence[Any]) -> float:
+        """Return a kernel's worst error, in tolerances, over its results and what it writes."""
         definition: Callable[..., Result] = self.definition
-        wanted, got = (_outcome(form, args) for form in (definition, self.kernel))
+        wanted, got = (_outcome(form, args, self.scratch) for form in (definition, kernel))
         tolerance = max(TOLERANCES[tensor.dtype] for tensor in wanted)
         errors = [
             (a - b).abs_().max().float() / a.abs().max().float().clamp_min(1e-6)
@@ -57,32 +76,30 @@ class Fused(Generic[Arguments, Result]):
         ]
         return torch.stack(errors).nan_to_num(torch.inf).max().item() / tolerance
 
-    def _check(self, args: Sequence[Any]) -> bool:
-        try:
-            error = self.error(args)
-            reason = f"it differs from torch by {error:.1f} times its tolerance"
-        except torch.cuda.OutOfMemoryError:
-            raise
-        except Exception as failure:  # Triton raises many kinds: no compiler, an old GPU, ...
-            error, reason = torch.inf, f"{type(failure).__name__}: {failure}"
-        if error > 1:
-            Fused.triton_failed = True
+    def _choose(self, args: Sequence[Any]) -> Callable[..., Result]:
+        for backend, is_usable in BACKENDS.items():
+            try:
+                usable = backend not in Fused.failed and is_usable(args[0].dtype)
+                if not (kernel := usable and self.kernel(backend)):
+                    continue
+                if (error := self.error(kernel, args)) <= 1:
+                    return kernel
+                reason = f"it differs from torch by {error:.1f} times its tolerance"
+            except torch.cuda.OutOfMemoryError:
+                raise
+            except Exception as failure:  # There are many kinds: no compiler, an old GPU, ...
+                reason = f"{type(failure).__name__}: {failure}"
+            Fused.failed.add(backend)
             logging.warning(
-                "PonderWeaver: using torch in place of Triton, whose %s kernel failed (%s)",
-                self.definition.__name__,
-                reason,
+                "PonderWeaver: not using the %s back end, whose %s kernel failed (%s)",
+                *(backend, self.definition.__name__, reason),
             )
-        return error <= 1
+        return self.definition
 
 
 def can_fuse(first: Any) -> bool:
-    """Tell whether kernels apply: they need a CUDA tensor and Triton, and have no gradients."""
-    return first.is_cuda and not torch.is_grad_enabled() and _has_triton()
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    """Tell whether kernels apply: they need a CUDA tensor, and have no gradients."""
+    return first.is_cuda and not torch.is_grad_enabled()
 
 
 def _signature(args: Sequence[Any]) -> Hashable:
@@ -100,8 +117,10 @@ def _copy(tensor: Tensor) -> Tensor:
     return F.pad(tensor, (0, 0, 0, 1))[..., :-1, :]
 
 
-def _outcome(form: Callable[..., Any], args: Sequence[Any]) -> list[Tensor]:
+def _outcome(form: Callable[..., Any], args: Sequence[Any], scratch: int) -> list[Tensor]:
     copies = [_copy(arg) if isinstance(arg, Tensor) else arg for arg in args]
     result = form(*copies)
     results = result if isinstance(result, tuple) else (result,)
-    return [value for value in (*results, *copies) if isinstance(value, Tensor)]
+    tensors = [value for value in (*results, *copies[scratch:]) if isinstance(value, Tensor)]
+    # Keys are far longer than values, and would hide an error in them.
+    return [part for x in tensors for part in (x if x.ndim == 5 else [x])]

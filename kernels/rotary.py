@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from .casting import into
 from .fused import Fused
+
+MIN_LENGTH = 1e-12
 
 
 def rope_frequencies(positions: Tensor, pairs: tuple[int, ...]) -> Tensor:
@@ -24,20 +27,28 @@ def rotate(x: Tensor, freqs_cis: Tensor) -> Tensor:
     return torch.view_as_real(pairs * torch.view_as_complex(freqs_cis)).flatten(-2)
 
 
+def split_qkv(qkv: Tensor, heads: int) -> Tensor:
+    """View (batch, tokens, 3 · width) as (3, batch, heads, tokens, size)."""
+    return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+
+
 @Fused
 def attention_inputs(
-    qkv: Tensor, bias: Tensor, gain: Tensor, freqs_cis: Tensor, keys: Tensor, values: Tensor
+    qkv: Tensor, bias: Tensor, gain: Tensor, freqs_cis: Tensor, kv: Tensor
 ) -> Tensor:
-    """Return queries of length `gain`, and write unit keys and the values in place.
+    """Return unit queries, and write keys of length `gain` and the values into `kv`.
 
-    `qkv` is (batch, tokens, 3 · width) and `bias` (2, heads, 1, size), for queries and values.
-    Queries and keys are rotated. `keys`, `values` and the result are (batch, heads, tokens, size).
+    `qkv` is (batch, tokens, 3 · width), and may be overwritten. `bias` is (3, 1, heads, 1, size),
+    and zero for keys. `gain` is (3, 1, heads, 1, 1), and one for the others. Queries and keys are
+    rotated. The result, and each half of `kv`, is (batch, heads, tokens, size).
     """
-    query, key, value = qkv.unflatten(-1, (3, keys.shape[1], -1)).permute(2, 0, 3, 1, 4)
+    parts = split_qkv(qkv, kv.shape[2])
+    both = parts[:2] + bias[:2]
+    factor = gain[:2] / torch.linalg.vector_norm(both, dim=-1, keepdim=True).clamp_min(MIN_LENGTH)
+    query, key = rotate(both, freqs_cis)
+    into(kv[0], torch.mul, key, factor[1])
+    into(kv[1], torch.add, parts[2], bias[2])
+    return into(torch.empty_like(parts[0]), torch.mul, query, factor[0])
 
-    def to_length(x: Tensor, length: Tensor | float) -> Tensor:
-        return rotate(x, freqs_cis) * (length / x.norm(dim=-1, keepdim=True).clamp_min(1e-12))
 
-    keys.copy_(to_length(key.float(), 1.0))
-    values.copy_(value + bias[1].to(value.dtype))
-    return to_length(query + bias[0], gain).to(qkv.dtype)
+attention_inputs.scratch = 1

@@ -32,20 +32,20 @@ def attention_inputs_kernel(
     cached = item * batch_stride + head[:, None].to(tl.int64) * head_stride + token * SIZE + channel
 
     query = tl.load(source, inside, 0.0).to(tl.float32) + tl.load(bias + at, inside, 0.0)
-    query = _rotated(
-        query, cos, sin, tl.load(gain + head, head < HEADS, 0.0), HEAD_BLOCK, SIZE_BLOCK
-    )
+    query = _rotated(query, cos, sin, 1.0, HEAD_BLOCK, SIZE_BLOCK)
     tl.store(queries + index * width + at, query, inside)
     key = tl.load(source + width, inside, 0.0).to(tl.float32)
-    tl.store(keys + cached, _rotated(key, cos, sin, 1.0, HEAD_BLOCK, SIZE_BLOCK), inside)
+    length = tl.load(gain + HEADS + head, head < HEADS, 0.0)
+    tl.store(keys + cached, _rotated(key, cos, sin, length, HEAD_BLOCK, SIZE_BLOCK), inside)
     value = tl.load(source + 2 * width, inside, 0.0).to(tl.float32)
-    tl.store(values + cached, value + tl.load(bias + width + at, inside, 0.0), inside)
+    tl.store(values + cached, value + tl.load(bias + 2 * width + at, inside, 0.0), inside)
 
 
 def attention_inputs(
-    qkv: Tensor, bias: Tensor, gain: Tensor, freqs_cis: Tensor, keys: Tensor, values: Tensor
+    qkv: Tensor, bias: Tensor, gain: Tensor, freqs_cis: Tensor, kv: Tensor
 ) -> Tensor:
-    """See `rotary.attention_inputs`. Keys and values share a layout, dense within each head."""
+    """See `rotary.attention_inputs`. `kv` is dense within each head."""
+    keys, values = kv
     batch, heads, tokens, size = keys.shape
     queries = qkv.new_empty(batch, tokens, heads, size)
     inputs = (x.contiguous() for x in (qkv, bias, gain, freqs_cis))

@@ -43,6 +43,11 @@ def load_module(
     for key, wanted in expected.items():
         if checkpoint.tensor(names[key]).shape != wanted.shape:
             raise checkpoint.misshapen(names[key], tuple(wanted.shape))
+    integer = {}
+    for key in (key for key in expected if storage(key) == torch.int8):
+        layer = key.removesuffix(".weight")
+        integer[key] = host.int8_linear(expected[key], expected.get(f"{layer}.bias"))
+        module.set_submodule(layer, integer[key])
     # Further training replaces the pack's own files, which Windows forbids while they are mapped.
     copy = copy or "format" in checkpoint.settings
 
@@ -50,7 +55,10 @@ def load_module(
         found = {key: file.tensors[name] for key, name in names.items() if name in file.tensors}
         unchanged = sum(x.nbytes for key, x in found.items() if x.dtype == storage(key))
         release = copy or unchanged < MIN_MAPPED_SHARE * file.mapped_bytes
-        return {key: x.to(storage(key), copy=release) for key, x in found.items()}
+        return {
+            key: integer[key].quantise(x) if key in integer else x.to(storage(key), copy=release)
+            for key, x in found.items()
+        }
 
     module.requires_grad_(False).load_state_dict(checkpoint.map_files(convert), assign=True)
     return module.eval()

@@ -1,12 +1,15 @@
 """The layer classes and attention that models are built from: ComfyUI's, or plain torch's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.attention import Attention, torch_attention
+from .int8 import Int8Linear
 
 
 class CastLinear(nn.Linear):
@@ -24,6 +27,24 @@ class CastConv2d(nn.Conv2d):
         return self._conv_forward(x, self.weight.to(x), bias)
 
 
+class CastConvTranspose2d(nn.ConvTranspose2d):
+    """A transposed convolution that computes in its input's type."""
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x)
+        padding: Any = self.padding
+        return F.conv_transpose2d(x, self.weight.to(x), bias, self.stride, padding)
+
+
+# Given groups of layers that run in turn, yields once before each, with its weights on the device.
+Prefetch = Callable[[Sequence[list[nn.Module]], torch.device], Iterable[object]]
+
+
+def no_prefetch(groups: Sequence[list[nn.Module]], device: torch.device) -> Iterable[object]:
+    """Leave each layer to fetch its own weights."""
+    return groups
+
+
 @dataclass(frozen=True)
 class Ops:
     """Layer classes and attention.
@@ -35,6 +56,9 @@ class Ops:
     linear: Callable[..., nn.Module] = CastLinear
     conv: Callable[..., nn.Module] = CastConv2d
     attention: Attention = torch_attention
+    prefetch: Prefetch = no_prefetch
+    conv_transpose: Callable[..., nn.Module] = CastConvTranspose2d
+    int8_linear: type[Int8Linear] = Int8Linear
 
 
 TORCH_OPS = Ops()

@@ -39,7 +39,7 @@ class LoadVARBackbone(io.ComfyNode):
                 [AUTO, *TEXT_ENCODERS.options()],
                 "A T5 folder in models/text_encoders. The releases use flan-t5-xl.",
             ),
-            schema.precision_input(),
+            schema.precision_input(int8=True),
             schema.choice(
                 "budget",
                 [AUTO, *BUDGETS],
@@ -68,7 +68,9 @@ class LoadVARBackbone(io.ComfyNode):
             budget,
         )
         return io.NodeOutput(
-            InfinityPipeline(Backbone.load(files, precision_named(precision), OPS))
+            InfinityPipeline(
+                Backbone.load(files, precision_named(precision, files.transformer_bytes), OPS)
+            )
         )
 
 

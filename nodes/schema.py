@@ -127,12 +127,13 @@ def seed_input(tooltip: str) -> io.Input:
     )
 
 
-def precision_input() -> io.Input:
-    """Return the precision widget."""
+def precision_input(int8: bool = False) -> io.Input:
+    """Return the precision widget, for a model that can or cannot multiply in `int8`."""
+    faster = " int8 also multiplies faster, on RTX GPUs with a current ComfyUI." * int8
     return io.Combo.Input(
         "precision",
-        options=list(PRECISIONS),
+        options=[name for name in PRECISIONS if int8 or name != "int8"],
         default="auto",
         tooltip="auto suits the GPU. fp8 halves the weights' memory, except on a Mac, at some "
-        "cost in accuracy.",
+        f"cost in accuracy.{faster}",
     )

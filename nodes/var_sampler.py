@@ -77,7 +77,10 @@ class ScaleWeaverSampler(io.ComfyNode):
                 advanced=True,
             ),
             schema.choice(
-                "speed", SPEEDS, "exact is the model's own result. The others lose what they name."
+                "speed",
+                SPEEDS,
+                "exact is the model's own result. sparse keeps every scale, and "
+                "runs the fine ones only where there is detail. The others lose what they name.",
             ),
             schema.ConditionsType.Input(
                 "conditions",

@@ -27,7 +27,7 @@ from .runtime import Runtime
 
 TEXT_WORKING_BYTES = 256 << 20
 # The VAE's working memory, in units of the decoder's largest activation.
-VAE_ENCODING, VAE_DECODING, VAE_IN_STRIPS = 3.1, 4.25, 1.75
+VAE_ENCODING, VAE_DECODING, VAE_IN_STRIPS = 3.1, 3.1, 1.75
 
 
 class BackboneFiles(NamedTuple):
@@ -37,6 +37,11 @@ class BackboneFiles(NamedTuple):
     vae: Path
     text_encoder: Path
     budget: str
+
+    @property
+    def transformer_bytes(self) -> int:
+        """The size of the transformer's tensors."""
+        return sum(x.nbytes for x in read_checkpoint(self.transformer).tensors.values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,33 +1,27 @@
 """One image's control: which token reads which condition, and the keys and values to read."""
 
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-import psutil
 import torch
-from cachetools import LRUCache, cached
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..conditions.geometry import Frame
 from ..conditions.maps import warn_of_empty_range
 from ..conditions.routing import Moment, Router
-from ..conditions.sets import MAX_CONDITIONS, ConditionSet, check_policy
-from ..files.images import digest
+from ..conditions.sets import ConditionSet, check_policy
 from ..models.infinity.scale_range import KVCache
-from ..models.scaleweaver.adapter import Adapter
-from ..models.scaleweaver.reference import Reference, ReferenceAttention
+from ..models.scaleweaver.reference import Gates, Reference, ReferenceAttention
 from .backbone import Backbone
+from .condition_cache import EncodedCondition
 from .control import Pairing
 from .guidance import Branch
 from .runtime import Runtime
+from .sparsity import edge_tokens
 
 # On the demo models, adding every reading up follows the conditions better than routing does.
 DEFAULT_POLICY = "sum"
-# Conditions' keys and values wait in RAM between runs, within these limits.
-CACHE_BYTES, CACHE_ENTRIES = psutil.virtual_memory().total // 4, 2 * MAX_CONDITIONS
-
-_caches = weakref.WeakKeyDictionary[Backbone, LRUCache]()
 
 
 class ControlPlan:
@@ -68,62 +62,41 @@ class ControlPlan:
                 warn_of_empty_range(condition, f"scale of the model's {len(grids)}")
         used = [index for index in router.order if any(s[index].any() for s in self.shares)]
         self.controls = {index: pairings[index].control for index in used}
-        self.latents = {index: backbone.encode(router.hints[index], runtime) for index in used}
+        self.hints = router.hints
+        self.latents = {index: backbone.encode(self.hints[index], runtime) for index in used}
         black = torch.zeros(1, 3, *frame.canvas)
         self.black = backbone.encode(black, runtime) if used and with_black else None
 
-    def kv_blocks(self) -> int:
-        """Return how many blocks' worth of condition keys and values it puts on the device."""
-        blocks = sum(control.adapter.config.blocks for control in self.controls.values())
-        return blocks if self.black is None else 2 * blocks
+    def edges(self) -> list[Tensor]:
+        """Return, per scale, which tokens lie on an edge of a condition that they read."""
+        grids, used = self.quantiser.schedule.grids, list(self.controls)
+        finest = torch.cat([edge_tokens(self.hints[index], grids[-1]) for index in used]).float()
+        pairs = zip(grids, self.gains, strict=True)
+        return [(F.adaptive_max_pool2d(finest, grid) * gain[used]).any(0) for grid, gain in pairs]
+
+    def encoded(self, branches: Sequence[Branch]) -> dict[tuple[int, bool], EncodedCondition]:
+        """Return what the branches read, by condition and by whether it is its map, or black."""
+        shared = self.quantiser, branches[0].scales
+        return {
+            (index, seen): EncodedCondition(self.backbone, control.adapter, *shared, latent)
+            for index, control in self.controls.items()
+            for seen, latent in ((True, self.latents[index]), (False, self.black))
+            if latent is not None and any(branch.conditioned == seen for branch in branches)
+        }
 
     def hooks(
-        self, branches: Sequence[Branch], device: torch.device, offloaded: bool
+        self,
+        branches: Sequence[Branch],
+        kv_caches: Mapping[tuple[int, bool], Sequence[KVCache]],
+        device: torch.device,
     ) -> ReferenceAttention:
-        """Return the Reference Attention for guidance branches that see the maps, or black."""
-        transformer, scales = self.backbone.transformer, branches[0].scales
-        conditioned = [branch.conditioned for branch in branches]
-        home = "cpu" if offloaded else device
-        runs = [(seen, len(list(group))) for seen, group in groupby(conditioned)]
+        """Return the branches' Reference Attention, given the keys and values of `encoded`."""
+        transformer = self.backbone.transformer
+        runs = [(seen, len(list(x))) for seen, x in groupby(x.conditioned for x in branches)]
         references = []
         for index, control in self.controls.items():
-            latents = {True: self.latents[index], False: self.black}
-            kv_caches = {
-                seen: _moved(self._kv_caches(control.adapter, latent, scales, device), home)
-                for seen, latent in latents.items()
-                if latent is not None and seen in conditioned
-            }
-            gates = [
-                (control.strength * shares[index].reshape(-1, 1)).to(device, transformer.dtype)
-                if shares[index].any()
-                else None
-                for shares in self.gains
-            ]
-            parts = [(count, kv_caches[seen]) for seen, count in runs]
-            adapter = control.adapter
+            strengths = [control.strength * gain[index].reshape(-1, 1) for gain in self.gains]
+            gates, adapter = Gates(strengths, device, transformer.dtype), control.adapter
+            parts = [(count, kv_caches[index, seen]) for seen, count in runs]
             references.append(Reference(adapter.zero, parts, gates, adapter.config.aligned))
         return ReferenceAttention(transformer.attention, references)
-
-    def _kv_caches(
-        self, adapter: Adapter, latent: Tensor, scales: int, device: torch.device
-    ) -> list[KVCache]:
-        """Run the condition stream once per map. Between runs its result waits on the CPU."""
-        transformer, quantiser = self.backbone.transformer, self.quantiser
-
-        def compute() -> list[KVCache]:
-            span = transformer.span(quantiser.schedule, range(scales), device)
-            tokens = quantiser.condition_tokens(latent).to(device)
-            return _moved(adapter.stream(transformer)(transformer, tokens, span), "cpu")
-
-        key = (weakref.ref(adapter), quantiser, scales, digest(latent))
-        cache = _caches.setdefault(self.backbone, LRUCache(CACHE_BYTES, _cache_bytes))
-        return cached(cache, lambda: key)(compute)()
-
-
-def _cache_bytes(kv_caches: list[KVCache]) -> int:
-    """Return an entry's size, but no less than would let the cache grow past its entry limit."""
-    return max(sum(x.nbytes for kv in kv_caches for x in kv), CACHE_BYTES // CACHE_ENTRIES)
-
-
-def _moved(kv_caches: Iterable[KVCache], device: torch.device | str) -> list[KVCache]:
-    return [KVCache(keys.to(device), values.to(device)) for keys, values in kv_caches]

@@ -77,12 +77,25 @@ class Edit:
     margin: float = KEEP_MARGIN
     depth: Tensor | None = None
 
-    def residual(self, quantiser: Quantiser, scale: int, sampled: Tensor, logits: Tensor) -> Tensor:
-        """Return what a scale adds to the latent, after bit keeping and the mask."""
+    def residual(
+        self,
+        quantiser: Quantiser,
+        scale: int,
+        sampled: Tensor,
+        logits: Tensor,
+        ran: Tensor | None = None,
+    ) -> Tensor:
+        """Return what a scale adds to the latent, after bit keeping and the mask.
+
+        If only some cells `ran`, the others add nothing, or under bit keeping the source's bits.
+        """
         if scale in self.confidence:
             source = self.bits[scale]
             drop = self.confidence[scale] - agreement(quantiser, scale, logits, source)
             sampled = torch.where(drop > self.margin, sampled, source)
+        if ran is not None:
+            idle = self.bits[scale] if scale in self.confidence else 0.5  # Halfway from -1 to 1.
+            sampled = torch.where(ran, sampled, idle)
         residual = quantiser.residual(sampled)
         if self.gate is None:
             return residual

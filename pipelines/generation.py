@@ -21,12 +21,13 @@ from .control import Control, Pairing, pair_conditions
 from .control_plan import ControlPlan
 from .editing import NO_EDIT, Edit, agreement, depth_into, disagreement, keep_margin
 from .guidance import guidance_branches, per_scale
-from .kv_cache import working_bytes
+from .placement import place
 from .request import SEEDS, Request, check_output
 from .runtime import Runtime
 from .sampling import ScalePredictor, sample
 from .scale_selection import scale_selection
 from .source import Source
+from .sparsity import Sparsity
 from .speed import PUBLISHED_SCALES, SPEEDS
 from .stitching import changed_cells
 from .style import Style, StyleShift
@@ -198,37 +199,40 @@ class Generation:
             shift = self.style.shift(quantiser, backbone.encode(reference, runtime))
         return _Job(index, tile, quantiser, plan, latent, shift)
 
-    def predictor(self, job: _Job, texts: Texts, streams: int = 1) -> ScalePredictor:
+    def sparsity(self, job: _Job, edit: Edit) -> Sparsity:
+        """Return which tokens run. Forced scales are whole, as are all under an exact preset."""
+        shares = SPEEDS[self.request.speed].shares(self.scales)[: len(self.text_guidance)]
+        shares = [1 if scale < edit.forced else share for scale, share in enumerate(shares)]
+        edges = job.plan.edges() if job.plan and job.plan.controls and min(shares) < 1 else None
+        return Sparsity(job.quantiser, shares, self.runtime.device, edges, edit.gate)
+
+    def predictor(
+        self, job: _Job, texts: Texts, streams: int = 1, sparsity: Sparsity | None = None
+    ) -> ScalePredictor:
         """Load the transformer, and prepare its guidance branches."""
-        transformer, device = self.backbone.transformer, self.runtime.device
+        transformer, schedule = self.backbone.transformer, job.quantiser.schedule
         plan = job.plan if job.plan and job.plan.controls else None
         image_guidance = self.image_guidance if plan else [1.0] * len(self.image_guidance)
         branches = guidance_branches(*texts, self.text_guidance, image_guidance)
         branches = [branch for branch in branches for _ in range(streams)]
-        adapters = {control.adapter for control in plan.controls.values()} if plan else set()
-        extra = plan.kv_blocks() if plan else 0
-        needed = partial(working_bytes, transformer, job.quantiser.schedule, branches, extra)
-        modules = [transformer, *adapters]
-        offloaded = needed(offloaded=False) > self.runtime.room(modules)
-        self.runtime.load(modules, needed(offloaded=offloaded))
-        hooks = plan.hooks(branches, device, offloaded) if plan else None
+        sizes = sparsity.sizes if sparsity else schedule.sizes[: len(image_guidance)]
+        placement = place(transformer, schedule, sizes, branches, plan, self.runtime)
         return ScalePredictor(
-            transformer, job.quantiser, branches, device, hooks, offloaded, streams
+            transformer, job.quantiser, branches, self.runtime.device, *placement, streams, sparsity
         )
 
     def confidence(
         self, job: _Job, texts: Texts, source: Sequence[Quantised], stop: int
     ) -> dict[int, Tensor]:
         """Return a prompt's probabilities of the source's bits, at the free scales up to `stop`."""
-        predictor, found = self.predictor(job, texts), {}
-        for scale in range(min(stop, predictor.scales)):
-            earlier = source[max(scale - 1, 0)].accumulated
-            if scale < int(job.tile.forced):
-                predictor.advance(scale, earlier)
-            else:
-                logits = predictor.logits(scale, earlier)
-                found[scale] = agreement(job.quantiser, scale, logits, source[scale].bits)
-        return found
+        predictor, forced = self.predictor(job, texts), int(job.tile.forced)
+        earlier = [source[max(scale - 1, 0)].accumulated for scale in range(predictor.scales)]
+        if free := range(forced, min(stop, predictor.scales)):
+            predictor.force(earlier[:forced])
+        return {
+            i: agreement(job.quantiser, i, predictor.logits(i, earlier[i]), source[i].bits)
+            for i in free
+        }
 
     def edit(self, job: _Job, texts: Texts, source_texts: Texts | None) -> Edit:
         """Work out what the source decides."""
@@ -255,7 +259,7 @@ class Generation:
 
     def latents(self, job: _Job, texts: Texts, edit: Edit) -> Iterator[Tensor]:
         """Yield one tile's latent after each scale."""
-        predictor = self.predictor(job, texts, 2 if job.style else 1)
+        predictor = self.predictor(job, texts, 2 if job.style else 1, self.sparsity(job, edit))
         channels, seed = self.backbone.vae.config.channels, (self.request.seed + job.number) % SEEDS
         top_p = self.request.top_p
         return sample(predictor, channels, self.temperatures, top_p, seed, edit, job.style)

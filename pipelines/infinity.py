@@ -74,8 +74,9 @@ class InfinityPipeline:
             )
         device = choose_device(device)
         name = next((x for x, dtype in TYPES.items() if dtype == precision), precision or "auto")
-        chosen = Precision.named(str(name), best_type(device)).on(device)
-        return cls(Backbone.load(backbone_files(model, **files), chosen), runtime=Runtime(device))
+        found = backbone_files(model, **files)
+        chosen = Precision.named(str(name), best_type(device, found.transformer_bytes)).on(device)
+        return cls(Backbone.load(found, chosen), runtime=Runtime(device))
 
     def with_adapter(
         self,

@@ -1,6 +1,7 @@
 """The device that models run on: loading, offloading and progress."""
 
 import math
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,12 @@ class Runtime:
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
-        self.resident: list[nn.Module] = []
+        self._resident = weakref.WeakKeyDictionary[nn.Module, None]()
+
+    @property
+    def resident(self) -> list[nn.Module]:
+        """The modules on the device, earliest first. One that nothing else holds is freed."""
+        return list(self._resident)
 
     def free_bytes(self) -> float:
         """Return the device memory that is free now."""
@@ -35,8 +41,8 @@ class Runtime:
         arriving = [module for module in modules if module not in self.resident]
         for module in [other for other in self.resident if other not in modules]:
             if self.free_bytes() - weight_bytes(arriving) < working_bytes:
-                self.resident.remove(module.cpu())
-        self.resident += [module.to(self.device) for module in arriving]
+                del self._resident[module.cpu()]
+        self._resident.update((module.to(self.device), None) for module in arriving)
 
     def load_alone(self, module: nn.Module) -> None:
         """Leave only this module on the device."""

@@ -8,10 +8,13 @@ from torch import Tensor
 from ..kernels.bits import bit_probability
 from ..models.infinity.block import Residual
 from ..models.infinity.quantiser import Quantiser
-from ..models.infinity.transformer import BlockHooks, Infinity, PreparedText
+from ..models.infinity.scale_range import ScaleRange
+from ..models.infinity.sparse_range import SparseRange, TokenPlaces
+from ..models.infinity.transformer import BlockHooks, Infinity
 from .editing import NO_EDIT, Edit
 from .guidance import Branch
 from .kv_cache import SamplingKVCache
+from .sparsity import Sparsity
 from .style import StyleShift
 
 MIN_TEMPERATURE = 1e-4
@@ -32,6 +35,7 @@ class ScalePredictor:
         hooks: BlockHooks | None = None,
         offloaded: bool = False,
         streams: int = 1,
+        sparsity: Sparsity | None = None,
     ) -> None:
         self.transformer = transformer
         self.quantiser = quantiser
@@ -43,34 +47,57 @@ class ScalePredictor:
         self.lifetimes = [branch.scales for branch in branches]
         # With a lossy preset, the branches end before the schedule does.
         self.scales, schedule = max(self.lifetimes), quantiser.schedule
-        self.cache = SamplingKVCache(
-            transformer, schedule, self.scales, len(branches), device, offloaded
-        )
-        self.windows = [
-            transformer.span(schedule, range(scale, scale + 1), device)
-            for scale in range(self.scales)
-        ]
+        self.sparsity = sparsity or Sparsity(quantiser, [1] * self.scales, device)
+        sizes = self.sparsity.sizes
+        self.cache = SamplingKVCache(transformer, sizes, len(branches), device, offloaded)
+        self.spans = [self._span(range(scale, scale + 1)) for scale in range(self.scales)]
+        self.places = TokenPlaces(schedule, device) if self.sparsity.priorities else None
 
-    def advance(self, scale: int, accumulated: Tensor) -> tuple[Residual, PreparedText]:
-        """Run the blocks on a scale, given the sum of the earlier ones, and fill the cache."""
-        batch, span = sum(lifetime > scale for lifetime in self.lifetimes), self.windows[scale]
+    def _span(self, scales: range) -> ScaleRange:
+        return self.transformer.span(self.quantiser.schedule, scales, self.device)
+
+    def run(self, span: ScaleRange, tokens: Tensor | None) -> Residual:
+        """Run the blocks on a span's input tokens, and fill the cache."""
+        batch = sum(lifetime > span.scales.start for lifetime in self.lifetimes)
         if batch < len(self.text.start):
             self.text = self.text.first(batch)
         cache, paired = self.cache.blocks(batch, span), self.streams > 1
-        if paired:
-            accumulated = accumulated.repeat(batch // self.streams, 1, 1, 1)
-        tokens = self.quantiser.tokens(accumulated, scale) if scale else None
-        return self.transformer(tokens, self.text, span, cache, self.hooks, paired), self.text
+        if paired and tokens is not None:
+            tokens = tokens.repeat(batch // len(tokens), 1, 1)
+        return self.transformer(tokens, self.text, span, cache, self.hooks, paired)
 
-    def guide(self, scale: int, x: Residual, text: PreparedText) -> Tensor:
+    def force(self, latents: Sequence[Tensor]) -> None:
+        """Fill the cache for the leading scales, given the accumulated latent before each.
+
+        Their inputs are all known, so one pass takes as many tokens as the largest scale has.
+        """
+        starts, most, first = self.quantiser.schedule.starts, max(self.sparsity.sizes), 0
+        for stop in range(1, len(latents) + 1):
+            if stop == len(latents) or starts[stop + 1] - starts[first] > most:
+                inputs = [self.quantiser.tokens(latents[s], s) for s in range(first, stop) if s]
+                self.run(self._span(range(first, stop)), torch.cat(inputs, 1) if inputs else None)
+                first = stop
+
+    def guide(self, scale: int, x: Residual) -> Tensor:
         """Return the weighted sum of the branches' logits, (streams, tokens, 2 · bits)."""
-        logits = self.transformer.logits(x, text)
+        logits = self.transformer.logits(x, self.text)
         weighted = logits * self.weights[: len(logits), scale, None, None]
         return weighted.unflatten(0, (-1, self.streams)).sum(0)
 
-    def logits(self, scale: int, accumulated: Tensor) -> Tensor:
-        """Advance, and return the guided logits."""
-        return self.guide(scale, *self.advance(scale, accumulated))
+    def logits(self, scale: int, accumulated: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """Run a scale, given the sum of the earlier ones, and return the guided logits.
+
+        If only some tokens are `chosen`, the logits of the others are zero.
+        """
+        tokens = self.quantiser.tokens(accumulated, scale) if scale else None
+        if chosen is None or tokens is None or self.places is None:
+            return self.guide(scale, self.run(self.spans[scale], tokens))
+        start = sum(self.sparsity.sizes[:scale])
+        span = SparseRange(self.spans[scale], chosen, start, self.places)
+        logits = self.guide(scale, self.run(span, tokens[:, span.order]))
+        whole = logits.new_zeros(len(logits), tokens.shape[1], logits.shape[2])
+        whole[:, span.order] = logits
+        return whole
 
 
 def sample(
@@ -94,19 +121,23 @@ def sample(
     ]
     accumulated = torch.zeros(predictor.streams, channels, *quantiser.grid(), device=device)
     overflowed = torch.zeros((), dtype=torch.bool, device=device)
+    latents: list[Tensor] = []
     for scale, (temperature, noise) in enumerate(zip(temperatures, noises, strict=True)):
         if scale < edit.forced:
-            if edit.forced < predictor.scales:
-                predictor.advance(scale, accumulated)
+            latents.append(accumulated)
+            if scale + 1 == edit.forced < predictor.scales:
+                predictor.force(latents)
             accumulated = accumulated + quantiser.residual(edit.bits[scale])
         elif scale < predictor.scales:
-            logits = predictor.logits(scale, accumulated)
+            chosen = predictor.sparsity.choose(scale, accumulated)
+            logits = predictor.logits(scale, accumulated, chosen)
             overflowed |= ~logits.isfinite().all()
             probability = bit_probability(logits / max(temperature, MIN_TEMPERATURE), top_p)
             bits = noise < quantiser.unpack(probability, scale)
             if style:
                 bits = style.keep_layout(quantiser, scale, bits, logits)
-            accumulated = accumulated + edit.residual(quantiser, scale, bits, logits)
+            ran = None if chosen is None else predictor.sparsity.cells(scale, chosen)
+            accumulated = accumulated + edit.residual(quantiser, scale, bits, logits, ran)
         elif edit.gate is not None:
             # A preset skips this scale, but what is kept of the source needs its detail.
             accumulated = accumulated + (1 - edit.gate) * quantiser.residual(edit.bits[scale])

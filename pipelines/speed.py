@@ -1,4 +1,4 @@
-"""The lossy presets. Each changes the guidance schedule, and is named for what it gives up."""
+"""The lossy presets. They change the guidance schedule, and how many tokens each scale runs."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,13 @@ class Preset(NamedTuple):
     """Leaves out the last `skipped` scales, and runs one branch on the `unguided` before them.
 
     That branch is the prompt's if `text_guidance` is 1, and the unconditional one if it is 0.
+    `running` holds the share of tokens that run in each of the last scales, skipped or not.
     """
 
     skipped: int = 0
     unguided: int = 0
     text_guidance: float = 1.0
+    running: tuple[float, ...] = ()
 
     def apply(self, text: list[float], image: list[float]) -> tuple[list[float], list[float]]:
         """Return the text and image guidance of the scales that are to run."""
@@ -22,11 +24,18 @@ class Preset(NamedTuple):
         guided = len(text) - skipped - unguided
         return text[:guided] + [self.text_guidance] * unguided, image[:guided] + [1.0] * unguided
 
+    def shares(self, scales: int) -> list[float]:
+        """Return the share of tokens that run in each of a budget's scales."""
+        shares = [1.0] * (PUBLISHED_SCALES - len(self.running)) + list(self.running)
+        return [shares[round((i + 1) * PUBLISHED_SCALES / scales) - 1] for i in range(scales)]
+
 
 SPEEDS = {
     "exact": Preset(),
     # SkipVAR's replacement of the unconditional branch, on the last three scales.
     "skip fine guidance": Preset(unguided=3),
-    # FasterVAR, without its low-rank approximation.
-    "skip fine detail": Preset(skipped=2, unguided=1, text_guidance=0.0),
+    # The same guidance. The shares lie between LazyVAR's and FastVAR's.
+    "sparse": Preset(unguided=3, running=(0.6, 0.4, 0.3, 0.2)),
+    # FasterVAR, without its low-rank approximation, on LazyVAR's shares of the tokens.
+    "skip fine detail": Preset(skipped=2, unguided=1, text_guidance=0.0, running=(0.2, 0.1, 0, 0)),
 }

@@ -39,7 +39,7 @@ class LikeMPS(TorchDispatchMode):
 
 @pytest.fixture
 def no_fp8(monkeypatch):
-    monkeypatch.setattr(precision, "DEVICES_WITHOUT_FP8", ("cpu",))
+    monkeypatch.setattr(precision, "DEVICES_WITHOUT_8_BITS", ("cpu",))
     return LikeMPS("cpu", [FP8])
 
 

@@ -21,8 +21,9 @@ from ponderweaver.pipelines.runtime import choose_device
 from research.infinity import save_text_encoder
 from server import COMFYUI, ROOT
 
-# Triton comes with torch, where it comes at all. The rest are extras.
-OPTIONAL = {"triton", "torchmetrics", "pyiqa", "timm"}
+# Triton comes with torch, where it comes at all. comfy-kitchen comes with ComfyUI, which pins
+# it. The rest are extras.
+OPTIONAL = {"triton", "comfy_kitchen", "torchmetrics", "pyiqa", "timm"}
 
 AT_THE_FLOORS = """
 import sys

@@ -42,8 +42,8 @@ MUTATIONS = (
     Mutation(
         "adapter strength",
         "pipelines/control_plan.py",
-        "control.strength * shares",
-        "shares",
+        "control.strength * gain",
+        "gain",
         node_case("ApplyReferenceAttention:strength"),
     ),
     Mutation(
@@ -63,8 +63,8 @@ MUTATIONS = (
     Mutation(
         "base branch reads the map",
         "pipelines/control_plan.py",
-        "False: self.black",
-        "False: self.latents[index]",
+        "(False, self.black)",
+        "(False, self.latents[index])",
         f"{NODES}::test_the_base_branch_reads_a_black_condition",
     ),
     Mutation(
@@ -122,6 +122,41 @@ MUTATIONS = (
         "weight * resize_mask(changed, frame.size)",
         "weight",
         "tests/pipelines/test_editing.py::test_a_prompt_edit_changes_only_what_the_prompts_disagree_on",
+    ),
+    Mutation(
+        "sparse: edges stay in",
+        "pipelines/sparsity.py",
+        "needed.float() + inside - 1",
+        "inside.float() - 1",
+        "tests/pipelines/test_speed.py::test_tokens_on_a_conditions_edges_run",
+    ),
+    Mutation(
+        "sparse: the mask's tokens",
+        "pipelines/sparsity.py",
+        "needed.float() + inside - 1",
+        "needed.float()",
+        "tests/pipelines/test_speed.py::test_inpainting_runs_the_masks_tokens_and_few_others",
+    ),
+    Mutation(
+        "sparse: places of the cached keys",
+        "models/infinity/sparse_range.py",
+        " = places.cached[self.tokens] = ",
+        " = ",
+        "tests/models/infinity/test_sparse_range.py",
+    ),
+    Mutation(
+        "gated Reference Attention",
+        "models/scaleweaver/reference.py",
+        "rows + tokens.start",
+        "rows",
+        "tests/pipelines/test_speed.py::test_reference_attention_runs_only_where_its_gate_is_open",
+    ),
+    Mutation(
+        "int8: the MLP's activation",
+        "models/infinity/block.py",
+        'self.fc1(x), "gelu_tanh")',
+        "self.fc1(x))",
+        "tests/models/test_int8.py::test_an_adapter_steers_the_8_bit_demo",
     ),
     Mutation(
         "editing: style attention",

@@ -5,7 +5,7 @@ dictionary, because ComfyUI moves only the parameters of leaf modules.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...kernels.attention import split_heads
 from ...kernels.norms import residual_norm
 from ...kernels.rotary import attention_inputs
+from ..int8 import Int8Linear
 from ..ops import Ops
 from .scale_range import KVCache, ScaleRange
 
@@ -31,17 +32,23 @@ class Residual(NamedTuple):
 
 
 class BlockText(NamedTuple):
-    """A block's modulation and cross-attention inputs. They are the same at every scale."""
+    """A block's modulation, cross-attention inputs and constants: all that no scale changes."""
 
-    modulation: Tensor  # (batch, 6, 1, width): two gates, two scales, two shifts
+    modulation: tuple[Tensor, ...]  # Each (batch, 1, width): two gates, two scales, two shifts.
     keys: Tensor
     values: Tensor
     mask: Tensor | None
+    bias_and_gain: tuple[Tensor, Tensor]
+    ca_norm: tuple[Tensor, Tensor]
 
     def first(self, batch: int) -> "BlockText":
         """Keep only the leading entries of the batch."""
-        mask = None if self.mask is None else self.mask[:batch]
-        return BlockText(self.modulation[:batch], self.keys[:batch], self.values[:batch], mask)
+        return self._replace(
+            modulation=tuple(x[:batch] for x in self.modulation),
+            keys=self.keys[:batch],
+            values=self.values[:batch],
+            mask=None if self.mask is None else self.mask[:batch],
+        )
 
 
 def parameters(**tensors: Tensor) -> Any:
@@ -50,7 +57,7 @@ def parameters(**tensors: Tensor) -> Any:
 
 
 class SelfAttention(nn.Module):
-    """Attention over the scales so far, with unit-length keys, a learned gain and 2D RoPE."""
+    """Attention over the scales so far, by cosine similarity times a learned gain, with 2D RoPE."""
 
     def __init__(self, width: int, heads: int, ops: Ops) -> None:
         super().__init__()
@@ -63,24 +70,40 @@ class SelfAttention(nn.Module):
         self.mat_qkv = ops.linear(width, 3 * width, bias=False)
         self.proj = ops.linear(width, width)
 
-    def write_kv(self, x: Tensor, span: ScaleRange, kv: KVCache) -> Tensor:
+    def write_kv(self, x: Tensor, text: BlockText, span: ScaleRange, kv: KVCache) -> Tensor:
         """Write these scales' keys and values into the cache, and return their queries."""
-        params, size = self.params, kv.keys.shape[-1]
-        bias = torch.stack([params.q_bias, params.v_bias]).to(span.freqs_cis).view(2, -1, 1, size)
-        # Infinity does not divide scores by √size, as attention back ends do.
-        gain = params.scale_mul_1H11.to(bias).clamp_max(math.log(100)).exp() * math.sqrt(size)
-        keys, values = (part[:, :, span.tokens] for part in kv)
-        return attention_inputs(self.mat_qkv(x), bias, gain, span.freqs_cis, keys, values)
+        own = kv[:, :, :, span.tokens]
+        return attention_inputs(self.mat_qkv(x), *text.bias_and_gain, span.freqs_cis, own)
 
     def forward(
-        self, x: Tensor, span: ScaleRange, kv: KVCache, hook: AttentionHook | None, paired: bool
+        self,
+        x: Tensor,
+        text: BlockText,
+        span: ScaleRange,
+        kv: KVCache,
+        hook: AttentionHook | None,
+        paired: bool,
     ) -> Tensor:
-        query = self.write_kv(x, span, kv)
+        query = self.write_kv(x, text, span, kv)
         if paired:
-            for shared in (query, kv.keys[:, :, span.tokens]):
+            for shared in (query, kv[0, :, :, span.tokens]):
                 shared[1::2] = shared[::2]
         attended = span.attend(self.attention, query, kv)
         return self.proj(hook(query, attended) if hook else attended)
+
+
+def biases_and_gains(layers: Sequence[SelfAttention], like: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return those arguments of `attention_inputs` for each layer, in one pass over them all."""
+    log_gain, query, value = (
+        torch.stack([layer.params[name].to(like) for layer in layers])
+        for name in ("scale_mul_1H11", "q_bias", "v_bias")
+    )
+    bias = torch.stack([query, torch.zeros_like(query), value], 1)
+    bias = bias.view(len(layers), 3, 1, log_gain.shape[2], 1, -1)
+    # Infinity does not divide scores by √size, as attention back ends do.
+    gain = log_gain.clamp_max(math.log(100)).exp() * math.sqrt(bias.shape[-1])
+    one = torch.ones_like(gain)
+    return list(zip(bias, torch.stack([one, gain, one], 1), strict=True))
 
 
 class CrossAttention(nn.Module):
@@ -123,6 +146,8 @@ class FeedForward(nn.Module):
         self.fc2 = ops.linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.fc2, Int8Linear):
+            return self.fc2(self.fc1(x), "gelu_tanh")
         return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
 
 
@@ -137,15 +162,27 @@ class Block(nn.Module):
         self.ca = CrossAttention(width, width, heads, ops, pools=False)
         self.ffn = FeedForward(width, hidden, ops)
 
-    def prepare_text(self, context: Tensor, modulation: Tensor, mask: Tensor | None) -> BlockText:
+    def prepare_text(
+        self,
+        context: Tensor,
+        modulation: Tensor,
+        mask: Tensor | None,
+        bias_and_gain: tuple[Tensor, Tensor],
+    ) -> BlockText:
         """Prepare a prompt, given its projected tokens and the modulation that all blocks share."""
         modulation = modulation + self.params.ada_gss.to(modulation).transpose(1, 2)
-        return BlockText(modulation, *self.ca.project_text(context), mask)
+        keys, values = self.ca.project_text(context)
+        weight, bias = (self.ca_norm[x].to(modulation)[None, None] for x in ("weight", "bias"))
+        return BlockText(modulation.unbind(1), keys, values, mask, bias_and_gain, (weight, bias))
+
+    def layers(self) -> list[nn.Module]:
+        """Return the layers that run on every scale."""
+        return [self.sa, self.ca.mat_q, self.ca.proj, self.ffn]
 
     def write_kv(self, x: Residual, text: BlockText, span: ScaleRange, kv: KVCache) -> None:
         """Run the block only as far as its keys and values."""
-        _, _, scale, _, shift, _ = text.modulation.unbind(1)
-        self.sa.write_kv(residual_norm(*x, scale, shift, kv.keys.dtype)[1], span, kv)
+        _, _, scale, _, shift, _ = text.modulation
+        self.sa.write_kv(residual_norm(*x, scale, shift, kv.dtype)[1], text, span, kv)
 
     def forward(
         self,
@@ -156,13 +193,12 @@ class Block(nn.Module):
         hook: AttentionHook | None = None,
         paired: bool = False,
     ) -> Residual:
-        gate1, gate2, scale1, scale2, shift1, shift2 = text.modulation.unbind(1)
-        weight, bias = (self.ca_norm[name].to(x.stream)[None, None] for name in ("weight", "bias"))
-        dtype = kv.keys.dtype
+        gate1, gate2, scale1, scale2, shift1, shift2 = text.modulation
+        dtype = kv.dtype
 
         stream, normed = residual_norm(*x, scale1, shift1, dtype)
-        update = self.sa(normed, span, kv, hook, paired)
-        stream, normed = residual_norm(stream, update, gate1, weight, bias, dtype)
+        update = self.sa(normed, text, span, kv, hook, paired)
+        stream, normed = residual_norm(stream, update, gate1, *text.ca_norm, dtype)
         update = self.ca(normed, text)
         stream, normed = residual_norm(stream, update, None, scale2, shift2, dtype)
         return Residual(stream, self.ffn(normed), gate2)

@@ -14,6 +14,9 @@ from ..precision import FULL, Precision
 from .transformer import Infinity, InfinityConfig
 from .vae import VAE, VAEConfig
 
+# Cross-attention is a seventh of the products, but would be a third of the quantising kernels.
+INT8_WEIGHTS = r"blocks\.\d+\.(sa|ffn)\..*weight"
+
 
 def transformer_key(key: str, blocks: Sequence[str]) -> str:
     """Return the published name of one of the transformer's keys, given each block's prefix."""
@@ -63,7 +66,8 @@ def load_transformer(
     def storage(key: str) -> torch.dtype:
         if re.search(r"params|_norm|_embed|ada_lin|^head", key):
             return torch.float32
-        return precision.storage if re.fullmatch(r"blocks.*weight", key) else precision.compute
+        large = r"blocks.*weight" if precision.storage.is_floating_point else INT8_WEIGHTS
+        return precision.storage if re.fullmatch(large, key) else precision.compute
 
     return load_module(
         lambda layers: Infinity(config, precision.compute, layers),
@@ -99,6 +103,8 @@ def load_vae(checkpoint: Checkpoint, precision: Precision = FULL, ops: Ops = TOR
     # Channels-last copies the kernels anyway, and the biases alone would keep the file mapped.
     build = partial(VAE, config, dtype)
     vae = load_module(build, checkpoint, file_key, lambda _: dtype, ops, copy=True)
+    for level in vae.decoder.up[1:]:
+        level["upsample"] = level["upsample"].transposed(ops)
     return vae.to(memory_format=torch.channels_last)
 
 

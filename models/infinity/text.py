@@ -1,9 +1,11 @@
 """Prompts to T5 features."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...files.checkpoints import ModelFileError
@@ -13,6 +15,25 @@ from ..loading import load_pretrained
 MAX_CHARACTERS = 65_536
 
 
+class FusedT5Norm(nn.Module):
+    """T5's norm in three kernels, where Transformers launches seven."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.weight, self.epsilon = original.weight, original.variance_epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon)
+        return self.weight * normed.to(self.weight.dtype)
+
+
+# By the name of the Transformers class that each replaces. On a GPU, T5's time is its launches.
+FUSED: dict[str, Callable[[Any], nn.Module]] = {
+    "T5LayerNorm": FusedT5Norm,
+    "NewGELUActivation": lambda _: nn.GELU("tanh"),
+}
+
+
 class TextEncoder(nn.Module):
     """A T5 encoder with its tokenizer."""
 
@@ -20,6 +41,9 @@ class TextEncoder(nn.Module):
         super().__init__()
         self.tokenizer = tokenizer
         self.encoder: Any = encoder
+        for name, module in list(encoder.named_modules()):
+            if fused := FUSED.get(type(module).__name__):
+                encoder.set_submodule(name, fused(module))
 
     @classmethod
     def load(cls, folder: Path, dtype: torch.dtype) -> "TextEncoder":

@@ -12,7 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 from ...kernels.norms import EPSILON, residual_norm
 from ..ops import TORCH_OPS, Ops
-from .block import AttentionHook, Block, BlockText, CrossAttention, Residual, parameters
+from .block import (
+    AttentionHook,
+    Block,
+    BlockText,
+    CrossAttention,
+    Residual,
+    biases_and_gains,
+    parameters,
+)
 from .scale_range import KVCache, ScaleRange
 from .schedule import Schedule
 
@@ -63,6 +71,7 @@ class Infinity(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.dtype, self.attention = config, dtype, ops.attention
+        self.prefetch = ops.prefetch
         width, text_width = config.width, config.text_width
         self.params = parameters(
             cfg_uncond=torch.randn(config.text_rows, text_width), pos_start=torch.zeros(1, 1, width)
@@ -100,10 +109,14 @@ class Infinity(nn.Module):
             return parts + pooled.new_tensor(offsets)[:, None, None]
 
         shared = modulation(self.shared_ada_lin, (0, 0, 1, 1, 0, 0))
+        constants = biases_and_gains([block.sa for block in self.blocks], pooled)
         return PreparedText(
             pooled + self.params.pos_start.to(pooled),
             modulation(self.head_nm.ada_lin, (1, 0)),
-            [block.prepare_text(context, shared, mask) for block in self.blocks],
+            [
+                block.prepare_text(context, shared, mask, own)
+                for block, own in zip(self.blocks, constants, strict=True)
+            ],
         )
 
     def forward(
@@ -124,12 +137,17 @@ class Infinity(nn.Module):
         if tokens is not None:
             parts.append(self.word_embed(tokens).float().expand(len(text.start), -1, -1))
         x = self.add_levels(torch.cat(parts, dim=1), span)
-        for index, kv in enumerate(cache or [None] * len(self.blocks)):
-            block, hook = self.blocks[index], hooks(index, span) if hooks else None
-            if kv is None:
-                x, _ = self.run_block(block, x, text.blocks[index], span, hook)
-            else:
-                x = block(x, text.blocks[index], span, kv, hook, paired)
+        steps = [
+            (block, own, hooks(index, span) if hooks else None)
+            for index, (block, own) in enumerate(zip(self.blocks, text.blocks, strict=True))
+        ]
+        if cache is None:
+            for block, own, hook in steps:
+                x, _ = self.run_block(block, x, own, span, hook)
+            return x
+        fetched = self.prefetch([block.layers() for block in self.blocks], x.stream.device)
+        for (block, own, hook), kv, _ in zip(steps, cache, fetched, strict=True):
+            x = block(x, own, span, kv, hook, paired)
         return x
 
     def logits(self, x: Residual, text: PreparedText) -> Tensor:
@@ -165,8 +183,8 @@ class Infinity(nn.Module):
 
     def new_kv(self, batch: int, span: ScaleRange) -> KVCache:
         """Return an empty KV cache for one block, up to the end of these scales."""
-        shape = (batch, self.config.heads, span.tokens.stop, self.config.head_size)
-        return KVCache(*(span.freqs_cis.new_empty(shape, dtype=self.dtype) for _ in range(2)))
+        shape = (2, batch, self.config.heads, span.tokens.stop, self.config.head_size)
+        return span.freqs_cis.new_empty(shape, dtype=self.dtype)
 
 
 def _padding_mask(lengths: list[int], dtype: torch.dtype, device: torch.device) -> Tensor | None:

@@ -88,6 +88,19 @@ class Upsample(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(F.interpolate(x, scale_factor=2.0))
 
+    def transposed(self, ops: Ops) -> nn.Module:
+        """Return the same function as one transposed convolution, at 4/9 of the arithmetic.
+
+        After doubling, neighbouring taps read the same input, so their weights can be added.
+        """
+        conv: Any = self.conv
+        padded = F.pad(conv.weight.float().flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
+        weight = F.avg_pool2d(padded, 2, stride=1, divisor_override=1).to(conv.weight.dtype)
+        with torch.device("meta"):
+            layer = ops.conv_transpose(len(weight), len(weight), 4, stride=2, padding=1)
+        layer.load_state_dict({"weight": weight, "bias": conv.bias}, assign=True)
+        return layer.requires_grad_(False)
+
 
 class Encoder(nn.Module):
     """Pixels to latent."""

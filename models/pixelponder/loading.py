@@ -46,7 +46,7 @@ def load_control_net(
 
     def storage(key: str) -> torch.dtype:
         large = re.fullmatch(r"(double|single)_blocks.*weight", key)
-        return precision.storage if large else precision.wide
+        return precision.storage if large and precision.storage != torch.int8 else precision.wide
 
     return load_module(
         lambda layers: ControlNet(config, precision.wide, layers),

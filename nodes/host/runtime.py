@@ -1,9 +1,11 @@
 """ComfyUI's layers, attention, memory management and progress bar, as the models take them."""
 
+import contextlib
 import copy
+import importlib.util
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import comfy.model_management as management
@@ -17,8 +19,9 @@ from torch import Tensor, nn
 from ...conditions.geometry import resize
 from ...files.images import to_pillow
 from ...kernels.attention import torch_attention
-from ...models.ops import Ops
-from ...models.precision import Precision
+from ...models.int8 import Int8Linear
+from ...models.ops import Ops, no_prefetch
+from ...models.precision import Precision, best_type
 from ...pipelines.runtime import Runtime
 
 PREVIEW_SIDE = 512
@@ -52,15 +55,52 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = Non
     return (torch_attention if query.is_cpu else host_attention)(query, key, value, mask)
 
 
-OPS = Ops(comfy.ops.manual_cast.Linear, comfy.ops.manual_cast.Conv2d, _attend)
+def _prefetch(groups: Sequence[list[nn.Module]], device: torch.device) -> Iterator[None]:
+    """With dynamic VRAM, have the host fetch a block's weights at once, on its own stream."""
+    import comfy.model_prefetch as host
+
+    queue = host.make_prefetch_queue(list(groups), device, {"prefetch_dynamic_vbars": True})
+    for group in groups:
+        host.prefetch_queue_pop(queue, device, group)
+        yield None
+    host.prefetch_queue_pop(queue, device, None)
 
 
-def precision_named(name: str) -> Precision:
+class _Int8Linear(Int8Linear, comfy.ops.CastWeightBiasOp):
+    """An 8-bit layer that the host can offload and stream, as it does its own."""
+
+    comfy_cast_weights = True
+
+    @contextlib.contextmanager
+    def fetched(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yield the weight and the bias, from wherever the host keeps them."""
+        types = {"dtype": torch.int8, "bias_dtype": x.dtype}
+        state = comfy.ops.cast_bias_weight(self, device=x.device, offloadable=True, **types)
+        try:
+            yield state[:2]
+        finally:
+            comfy.ops.uncast_bias_weight(self, *state)
+
+
+OPS = Ops(
+    comfy.ops.manual_cast.Linear,
+    comfy.ops.manual_cast.Conv2d,
+    _attend,
+    _prefetch if importlib.util.find_spec("comfy.model_prefetch") else no_prefetch,
+    comfy.ops.manual_cast.ConvTranspose2d,
+    _Int8Linear,
+)
+
+
+def precision_named(name: str, model_bytes: int = 0) -> Precision:
     """Return a precision, with auto settled as the host would for a diffusion model."""
     device = management.get_torch_device()
     if management.should_use_bf16(device):
-        return Precision.named(name, torch.bfloat16).on(device)
-    best = torch.float16 if management.should_use_fp16(device) else torch.float32
+        best = torch.bfloat16
+    elif management.should_use_fp16(device):
+        best = torch.float16
+    else:
+        best = best_type(device, model_bytes) if device.type == "cpu" else torch.float32
     return Precision.named(name, best).on(device)
 
 
@@ -100,7 +140,7 @@ class ComfyRuntime(Runtime):
     def load(self, modules: Sequence[nn.Module], working_bytes: float) -> None:
         """Have the host make room. It streams those of its own layers that do not fit."""
         patchers = [patcher_of(module) for module in modules]
-        whole = not all(map(_can_offload, modules))
+        whole = not any(map(_can_offload, modules))
         management.load_models_gpu(patchers, working_bytes, force_full_load=whole)
 
     def report(self, done: int, total: int, preview: Tensor | None) -> None:

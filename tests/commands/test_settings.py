@@ -198,6 +198,7 @@ CASES = [
         ("--budget", "0.06M", printed("generated 256 px")),
         ("--control-net", HALVED_NET, printed("one pass ran")),
         ("--precision", "fp8", printed("float8")),
+        ("--speed", True, printed("| int8 | sparse |")),
         ("--out", "sheet.png", wrote("sheet.png")),
     ),
 ]

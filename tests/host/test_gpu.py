@@ -24,7 +24,7 @@ def results(tmp_path_factory):
 
     @functools.cache
     def run(mode):
-        folder, files = tmp_path_factory.mktemp(mode), ["--chains"]
+        folder, files = tmp_path_factory.mktemp(mode), ["--chains", "--fast", "auto", "int8"]
         if mode in ("resident", "dynamic"):
             files += ["--photo", write_photo(folder / "photo.jpg")]
             files += ["--drawing", write_drawing(folder / "drawing.jpg")]
@@ -76,6 +76,20 @@ def test_sum_equals_a_chain_of_stock_nodes(results, mode, family):
     ours, stock, plain = (result["images"][x] for x in ("sum", "stock", "plain"))
     assert (ours - stock).abs().max() < 1.5 / 255 and (ours - plain).abs().max() > 0.1
     assert result["left_bytes"] == 0
+
+
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+@pytest.mark.parametrize("mode", MODES)
+def test_sparse_and_8_bit_runs_give_the_cpus_images(results, mode, precision):
+    result = results(mode)[f"fast_{precision}"]
+    assert not result["error"], result["error"]
+    assert difference(result["images"], results("cpu")["fast_auto"]["images"]) < 2 * TOLERANCE
+    # comfy-kitchen keeps its Hadamard matrices.
+    assert result["left_bytes"] <= (1 << 18 if precision == "int8" else 0)
+    assert bool(result["prefetched"]) == (mode == "dynamic")
+    loads = {x["model"]: x for x in result["loads"]}
+    assert ("torch.int8" in loads["Infinity"]["dtypes"]) == (precision == "int8")
+    assert mode != "resident" or loads["ConditionKV"]["loaded"] == 1
 
 
 def test_resident_models_are_wholly_on_the_gpu_in_bf16(loads):

@@ -13,6 +13,7 @@ import sys
 import types
 import uuid
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
@@ -51,6 +52,8 @@ MODES = {
 class Executor:
     """Runs prompts, with `base` as the folder of models, inputs and outputs."""
 
+    prefetched = 0
+
     def __init__(self, mode, base):
         self.base, self.simulated = base, mode.capability is not None
         for folder in ("custom_nodes", "input", "output"):
@@ -62,7 +65,7 @@ class Executor:
         asyncio.run(_load_nodes(nodes))
         self.classes = nodes.NODE_CLASS_MAPPINGS
         if self.simulated:
-            self.pack("kernels.fused")._has_triton = lambda: False
+            self.pack("kernels.fused").BACKENDS.clear()
         # Collections then skip the libraries' objects, which take most of their time.
         gc.freeze()
         server = types.SimpleNamespace(client_id=None, send_sync=lambda *_, **__: None)
@@ -98,6 +101,21 @@ class Executor:
             simulated_gpu.state.total = reserve + mode.weight_bytes
         if mode.dynamic_vram:
             simulated_gpu.install_dynamic_vram()
+            self._prefetch_without_streams()
+
+    def _prefetch_without_streams(self):
+        """The host makes no prefetch queue without streams, but can work through one."""
+        import comfy.model_prefetch
+
+        make = comfy.model_prefetch.make_prefetch_queue
+
+        def counted(groups, *arguments):
+            with mock.patch.object(self.management, "NUM_STREAMS", 1):
+                queue = make(groups, *arguments)
+            self.prefetched += len(groups) if queue else 0
+            return queue
+
+        comfy.model_prefetch.make_prefetch_queue = counted
 
     def _device(self):
         return simulated_gpu.running() if self.simulated else contextlib.nullcontext()

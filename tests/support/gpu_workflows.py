@@ -66,6 +66,20 @@ def controlled(executor, path, is_photo, backbone, text):
     return graph.prompt
 
 
+def fast(executor, precision):
+    """Return a sparse run with edge control inside a mask. Its output node is "image"."""
+    graph = Graph(executor.infos)
+    edges = graph.PreprocessCondition(image=graph.DrawDemoScene(), kind="canny")
+    model = graph.LoadVARBackbone(transformer="demo", precision=precision)
+    mask = graph.ImageToMask(image=edges, channel="red")
+    model = graph.ApplyReferenceAttention(
+        model=model, adapter="demo canny", image=edges, mask=graph.GrowMask(mask=mask, expand=12)
+    )
+    image = graph.ScaleWeaverSampler(model=model, prompt=PROMPT, speed="sparse", batch=2)
+    graph.prompt["image"] = graph.prompt.pop(graph.keep(image))
+    return graph.prompt
+
+
 def record_loads(management):
     """Return a list that gets an entry for each model that ComfyUI loads."""
     loads, load = [], management.load_models_gpu
@@ -97,7 +111,13 @@ def run_all(executor, prompts, folder):
             error = "".join([*failure.args[0]["traceback"], failure.args[0]["exception_message"]])
         executor.free()
         memory = simulated_gpu.state
-        summary = {"error": error, "peak_bytes": memory.peak, "left_bytes": memory.used}
+        prefetched, executor.prefetched = executor.prefetched, 0
+        summary = {
+            "error": error,
+            "prefetched": prefetched,
+            "peak_bytes": memory.peak,
+            "left_bytes": memory.used,
+        }
         print(name, f"{time.monotonic() - started:.1f} s", json.dumps(summary), flush=True)
         results[name] = summary | {"images": images, "loads": loads.copy()}
         for node, batch in images.items():
@@ -129,12 +149,13 @@ def main():
     parser.add_argument("--photo", type=Path, action="append", default=[])
     parser.add_argument("--drawing", type=Path, action="append", default=[])
     parser.add_argument("--chains", action="store_true", help="also `sum` and the stock chain")
+    parser.add_argument("--fast", nargs="*", default=[], help="also `sparse`, in these precisions")
     parser.add_argument("--prompt", default=PROMPT, help="for photos and drawings")
     options = parser.parse_args()
     files = dict.fromkeys(options.photo, True) | dict.fromkeys(options.drawing, False)
     names = (
         []
-        if (files or options.chains) and options.examples is None
+        if (files or options.chains or options.fast) and options.examples is None
         else options.examples or EXAMPLES
     )
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -146,6 +167,7 @@ def main():
             for path, photo in files.items()
             for backbone in ("infinity", "flux")
         }
+        prompts |= {f"fast_{precision}": fast(executor, precision) for precision in options.fast}
         if options.chains:
             prompts |= stock_nets.chain_prompts(executor)
         torch.save(run_all(executor, prompts, options.folder), options.folder / "results.pt")

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from ponderweaver.kernels.bits import bit_probability, log_odds
+from ponderweaver.models.infinity.block import Residual
 from ponderweaver.models.infinity.loading import load_transformer, load_vae
 from ponderweaver.models.infinity.quantiser import Quantiser
 from ponderweaver.models.infinity.schedule import Schedule
@@ -26,10 +27,12 @@ class RecordingPredictor(ScalePredictor):
 
     recorded = ()
 
-    def advance(self, scale, accumulated):
-        state = super().advance(scale, accumulated)
-        self.recorded += (self.guide(scale, *state),)
-        return state
+    def run(self, span, tokens):
+        x = super().run(span, tokens)
+        parts = zip(*(part.split(span.sizes, 1) for part in x[:2]), strict=True)
+        for scale, own in zip(span.scales, parts, strict=True):
+            self.recorded += (self.guide(scale, Residual(*own, x.gate)),)
+        return x
 
 
 class InfinityCase:

@@ -10,7 +10,7 @@ from ponderweaver.kernels.rotary import attention_inputs, rope_frequencies
 # Rows, tokens, heads, head size.
 ODD_SHAPES = ((1, 1, 1, 32), (2, 5, 3, 96), (3, 7, 5, 104), (2, 3, 28, 128))
 # Batch, channels, height, width, groups.
-ODD_IMAGES = ((1, 32, 1, 2, 32), (2, 96, 13, 9, 32), (1, 16, 37, 41, 2), (1, 512, 7, 5, 32))
+ODD_IMAGES = ((1, 32, 1, 5, 32), (2, 96, 13, 9, 32), (1, 16, 37, 41, 2), (1, 512, 7, 5, 32))
 
 
 def kernel_cases(dtype, device, shapes=ODD_SHAPES, images=ODD_IMAGES):
@@ -30,26 +30,28 @@ def kernel_cases(dtype, device, shapes=ODD_SHAPES, images=ODD_IMAGES):
         }.items():
             yield f"residual_norm {name} {tuple(stream.shape)}", residual_norm, arguments
         table = rope_frequencies(torch.randint(111, (tokens, 2)), (size // 4,) * 2).to(device)
-        keys, values = random(2, rows, heads, tokens + 6, size, dtype=dtype)[:, :, :, 4:-2]
-        qkv, gain = random(rows, tokens, 3 * width, dtype=dtype), 50 + random(1, heads, 1, 1)
-        arguments = (qkv, random(2, heads, 1, size), gain, table, keys, values)
-        yield f"attention_inputs {tuple(keys.shape)}", attention_inputs, arguments
+        kv = random(2, rows, heads, tokens + 6, size, dtype=dtype)[:, :, :, 4:-2]
+        bias, gain = random(3, 1, heads, 1, size), 500 + 50 * random(3, 1, heads, 1, 1)
+        bias[1], gain[::2] = 0, 1
+        arguments = (random(rows, tokens, 3 * width, dtype=dtype), bias, gain, table, kv)
+        yield f"attention_inputs {tuple(kv.shape)}", attention_inputs, arguments
     for *shape, groups in images:
         x = (5 + random(*shape)).to(dtype, memory_format=torch.channels_last)
         weight, bias = random(2, shape[1], dtype=dtype)
         yield f"group_norm_silu {tuple(shape)}", group_norm_silu, (x, weight, bias, groups)
 
 
-def errors(device, dtypes):
-    """Return each case's error, in tolerances."""
+def errors(backend, device, dtypes):
+    """Return the error of each case that a back end has a kernel for, in tolerances."""
     found = {}
     with torch.no_grad():
         for dtype in dtypes:
             for name, fused, arguments in kernel_cases(dtype, device):
-                found[f"{name} {dtype}"] = fused.error(arguments)
+                if kernel := fused.kernel(backend):
+                    found[f"{name} {dtype}"] = fused.error(kernel, arguments)
     return found
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    print(json.dumps(errors("cpu", (torch.float32, torch.float16, torch.bfloat16))))
+    print(json.dumps(errors("triton", "cpu", (torch.float32, torch.float16, torch.bfloat16))))

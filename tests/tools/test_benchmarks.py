@@ -85,9 +85,9 @@ def test_the_default_2b_workflow_with_an_adapter_fits_a_12_gb_gpu():
     assert max(stage["weights"] + stage["working"] for stage in stages) < 10.5e9
 
 
-@pytest.mark.parametrize("room", [float("inf"), 0])
-def test_the_plan_covers_the_memory_of_the_2b_with_an_adapter(room):
-    for stage in generation_stages(Case(conditions=1), room=room):
+@pytest.mark.parametrize(("room", "speed"), [(1e12, "exact"), (0, "exact"), (1e12, "sparse")])
+def test_the_plan_covers_the_memory_of_the_2b_with_an_adapter(room, speed):
+    for stage in generation_stages(Case(conditions=1, speed=speed), room=room):
         assert stage["working"] <= stage["planned"] <= 1.5 * stage["working"] + 3e8
 
 

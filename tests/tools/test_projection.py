@@ -7,9 +7,12 @@ from torch import nn
 
 from instruments import META, on_meta
 from ponderweaver.kernels.norms import residual_norm
+from ponderweaver.models.int8 import Int8Linear
 from projection import GPU, RESERVED_BYTES, TRANSFER_RATE, Counts, ProjectedRuntime, project
 
-SLOW = GPU("slow", matmul=1e9, attention=1e8, bandwidth=1e9, memory=RESERVED_BYTES + 6_000_000)
+SLOW = GPU(
+    "slow", matmul=1e9, attention=1e8, bandwidth=1e9, memory=RESERVED_BYTES + 6_000_000, int8=4e9
+)
 
 
 def empty(*shape):
@@ -45,10 +48,10 @@ def test_the_host_runs_ahead_of_the_gpu_until_it_reads_a_value():
 def test_a_fused_function_is_one_kernel_only_with_triton():
     x, vector = empty(1, 100, 64), empty(1, 1, 64)
     fused, plain = (
-        project(lambda: residual_norm(x, None, None, vector, vector, torch.bfloat16), triton)
-        for triton in (True, False)
+        project(lambda: residual_norm(x, None, None, vector, vector, torch.bfloat16), backends)
+        for backends in (["kitchen", "triton"], ["kitchen"])
     )
-    assert (fused.counts.launches, plain.counts.launches) == (1, 3)
+    assert (fused.counts.launches, plain.counts.launches) == (1, 2)
     assert fused.counts.traffic == 6400 * (4 + 2) + 64 * 4
     assert fused.peak_bytes == 6400 * 2 < plain.peak_bytes
     assert (fused.launch_seconds, plain.launch_seconds) == (25e-6, 15e-6)
@@ -72,3 +75,11 @@ def test_remembered_layouts_are_torchs_own():
     expected = layouts()
     with on_meta():
         assert layouts() == layouts() == expected
+
+
+def test_an_8_bit_product_pays_for_quantising_its_input():
+    layer, x = Int8Linear(empty(1024, 1024), None), empty(1000, 1024).bfloat16()
+    layer.scale = empty(1024)
+    run = project(lambda: layer(x))
+    assert run.counts == Counts(2000 * 1024**2, 3000 * 1024, 2, 0, 0)
+    assert run.seconds(SLOW) == pytest.approx(15e-6 + 3000 * 1024 / 1e9 + 2000 * 1024**2 / 4e9)

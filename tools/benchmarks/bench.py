@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import platform
 import statistics
 from collections.abc import Mapping, Sequence
@@ -61,7 +62,7 @@ class Bench:
     def __init__(self, device: torch.device, precision: str, budget: str, rounds: int) -> None:
         self.device, self.budget, self.rounds = device, budget, rounds
         self.precision_name = precision
-        self.precision = Precision.named(precision, best_type(device)).on(device)
+        self.precision = Precision.named(precision, best_type(device, math.inf)).on(device)
         self.cut, self.meter = device.type != "cuda", Meter(wall_clock(device))
         self.ratios: dict[str, Spread] = {}
         self.projections: dict[str, Any] = {}
@@ -103,7 +104,8 @@ class Bench:
         rig = self.rig(EXACT, self.budget, 1, VAE_CUT)
         presets = {speed: rig.ours(Case(speed=speed)) for speed in SPEEDS}
         ratios = self.compare(f"2B at {self.budget}", {"baseline": rig.theirs(EXACT), **presets})
-        self.ratios |= {"var": ratios["exact"], "fastest": max(ratios[x] for x in SPEEDS)}
+        fastest = max(ratios[speed] for speed in SPEEDS)
+        self.ratios |= {"var": ratios["exact"], "sparse": ratios["sparse"], "fastest": fastest}
         if self.cut:  # Two blocks, as half of the real ones have Reference Attention.
             rig = self.rig(CONTROL, self.budget, 2, VAE_CUT)
         works = {"baseline": rig.theirs(CONTROL), "exact": rig.ours(CONTROL)}

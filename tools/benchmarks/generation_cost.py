@@ -1,8 +1,13 @@
-"""The counted work and projected time of one image from the 2B at 1024 px, in bf16."""
+"""The counted work and projected time of one image from the 2B at 1024 px."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from instruments import BF16, META, on_meta
+import torch
+
+from instruments import META, on_meta
+from ponderweaver.kernels.fused import BACKENDS
+from ponderweaver.models.precision import Precision
 from ponderweaver.pipelines.speed import SPEEDS
 from ponderweaver.training.report import print_table
 from projection import (
@@ -17,12 +22,25 @@ from projection import (
 )
 from var_rig import Case, Rig
 
-# Each row's case, and whether Triton is installed.
+
+class Row(NamedTuple):
+    """A case, the kernel libraries that are installed, and the precision."""
+
+    case: Case = Case()
+    backends: Sequence[str] = tuple(BACKENDS)
+    precision: str = "bf16"
+
+
+ADAPTER: Any = {"conditions": 1, "new_prompt": False}
 ROWS = {
-    "exact, no Triton": (Case(), False),
-    **{speed: (Case(speed=speed), True) for speed in SPEEDS},
-    "one adapter": (Case(conditions=1, new_prompt=False, image_guidance=1.0), True),
-    "one adapter, three-way guidance": (Case(conditions=1, new_prompt=False), True),
+    "exact, torch alone": Row(backends=()),
+    "exact, no Triton": Row(backends=["kitchen"]),
+    **{speed: Row(Case(speed=speed)) for speed in SPEEDS},
+    **{f"{speed}, int8": Row(Case(speed=speed), precision="int8") for speed in ("exact", "sparse")},
+    "skip fine detail, int8, no Triton": Row(Case(speed="skip fine detail"), ["kitchen"], "int8"),
+    "one adapter": Row(Case(**ADAPTER, image_guidance=1.0)),
+    "one adapter, sparse": Row(Case(**ADAPTER, image_guidance=1.0, speed="sparse")),
+    "one adapter, three-way guidance": Row(Case(**ADAPTER)),
 }
 
 
@@ -33,23 +51,24 @@ def project_baseline(rig: Rig, case: Case) -> Projection:
     return project(work)
 
 
-def project_pack(rig: Rig, case: Case, gpu: GPU, triton: bool = True) -> Projection:
+def project_pack(
+    rig: Rig, case: Case, gpu: GPU, backends: Sequence[str] = tuple(BACKENDS)
+) -> Projection:
     """Project a warm run of the pack, with the offloading that a GPU's memory calls for."""
-    runtime = ProjectedRuntime(gpu)
-    with on_meta():
-        runtime.load([rig.backbone.vae], 0)
-        work = rig.ours(case, runtime)
-    return project(work, triton)
+    runtime, works = ProjectedRuntime(gpu), []
+    project(lambda: runtime.load([rig.backbone.vae], 0))
+    project(lambda: works.append(rig.ours(case, runtime)), backends)
+    return project(works[0], backends)
 
 
 def report() -> dict[str, Any]:
     """Print the table, and return the RTX 4090's seconds."""
-    rig = Rig("2B", "1M", META, BF16)
-    runs = {"baseline": project_baseline(rig, Case())}
+    rigs = {x: Rig("2B", "1M", META, Precision.named(x, torch.bfloat16)) for x in ("bf16", "int8")}
+    runs = {"baseline": project_baseline(rigs["bf16"], Case())}
     offloading = {}
-    for name, (case, triton) in ROWS.items():
-        runs[name] = project_pack(rig, case, RTX_4090, triton)
-        small = project_pack(rig, case, RTX_4070, triton)
+    for name, (case, backends, precision) in ROWS.items():
+        runs[name] = project_pack(rigs[precision], case, RTX_4090, backends)
+        small = project_pack(rigs[precision], case, RTX_4070, backends)
         offloading[name] = [small.seconds(RTX_4070), small.counts.uploaded / 1e9]
     seconds = {name: run.seconds(RTX_4090) for name, run in runs.items()}
     times = [f"{gpu.name}, s" for gpu in (RTX_4090, H100, RTX_4070)]
@@ -60,12 +79,11 @@ def report() -> dict[str, Any]:
             for name, run in runs.items()
         ],
     )
-    return {
-        "rtx4090": {
-            "baseline": round(seconds["baseline"], 3),
-            "exact": round(seconds["exact"], 3),
-            "exact_no_triton": round(seconds["exact, no Triton"], 3),
-            "sparse_8bit": None,
-            "fastest": round(min(seconds[speed] for speed in SPEEDS), 3),
-        }
+    figures = {
+        "baseline": seconds["baseline"],
+        "exact": seconds["exact"],
+        "exact_no_triton": seconds["exact, no Triton"],
+        "sparse_8bit": seconds["sparse, int8"],
+        "fastest": min(seconds.values()),
     }
+    return {"rtx4090": {name: round(figure, 3) for name, figure in figures.items()}}

@@ -46,23 +46,30 @@ def verdict(name: str, error: float, bound: float) -> bool:
 
 
 def kernels() -> bool:
-    """Compare each Triton kernel with its definition, and time both at real size."""
-    import triton
+    """Compare each back end's kernels with their definitions, and time both at real size."""
+    from torch.utils.benchmark import Timer
 
     from kernel_cases import errors, kernel_cases
+    from ponderweaver.kernels.fused import BACKENDS
 
-    found = errors(DEVICE, (torch.bfloat16, torch.float16, torch.float32))
-    passed = all([verdict(name, error, 1) for name, error in found.items()])  # noqa: C419
-    real = kernel_cases(torch.bfloat16, DEVICE, [(2, 4096, 16, 128)], [(1, 128, 1024, 1024, 32)])
-    with torch.no_grad():
-        for name, fused, arguments in real:
-            passed &= verdict(name, fused.error(arguments), 1)
-            plain, kernel = (
-                triton.testing.do_bench(lambda form=form, given=arguments: form(*given))
-                for form in (fused.definition, fused.kernel)
-            )
-            print(f"     torch {plain:.3f} ms, Triton {kernel:.3f} ms")
-    return passed
+    def milliseconds(form: Any, arguments: Any) -> float:
+        return 1e3 * Timer("f(*x)", globals={"f": form, "x": arguments}).timeit(20).median
+
+    results, types = [], (torch.bfloat16, torch.float16, torch.float32)
+    real = [(2, 4096, 16, 128)], [(1, 128, 1024, 1024, 32)]
+    for backend, is_usable in BACKENDS.items():
+        if not (usable := list(filter(is_usable, types))):
+            print(f"     {backend} is not usable here")
+            continue
+        found = errors(backend, DEVICE, usable)
+        results += [verdict(f"{backend} {name}", error, 1) for name, error in found.items()]
+        with torch.no_grad():
+            for name, fused, arguments in kernel_cases(torch.bfloat16, DEVICE, *real):
+                if kernel := fused.kernel(backend):
+                    results.append(verdict(f"{backend} {name}", fused.error(kernel, arguments), 1))
+                    plain, own = (milliseconds(x, arguments) for x in (fused.definition, kernel))
+                    print(f"     torch {plain:.3f} ms, {backend} {own:.3f} ms")
+    return all(results)
 
 
 def parity() -> bool:
@@ -122,21 +129,23 @@ def workflows() -> bool:
 
 
 def benchmark() -> bool:
-    """Run the benchmark, and on a GPU its survey too."""
+    """Run the benchmark, and on a GPU its survey and its 8-bit form too."""
     import bench
 
     bench.main(["headline", "ponder", "survey"] if CUDA else ["headline", "ponder"])
+    if CUDA and importlib.util.find_spec("comfy_kitchen"):
+        bench.main(["headline", "--precision", "int8"])
     return True
 
 
 def profile() -> bool:
-    """Print the operations that take the most time, with an adapter and without."""
+    """Print the operations that take the most time, for exact, sparse and an adapter."""
     from ponderweaver.models.precision import Precision, best_type
     from var_rig import Case, Rig
 
     precision = Precision.named("auto", best_type(DEVICE))
     rig = Rig("2B", "1M" if CUDA else "0.06M", DEVICE, precision, None if CUDA else 2)
-    for case in (Case(), Case(conditions=1, new_prompt=False)):
+    for case in (Case(), Case(speed="sparse"), Case(conditions=1, new_prompt=False)):
         run = rig.ours(case)
         run()
         with torch.profiler.profile() as trace:

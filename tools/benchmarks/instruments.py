@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -78,8 +79,13 @@ class MetaDevice(TorchDispatchMode):
             return first
         leaving = options.get("device") == torch.device("cpu")
         if function is aten._to_copy.default and first.is_meta and leaving:
-            make = torch.zeros if first.numel() < 1 << 23 else torch.empty
-            return make(first.shape, dtype=options.get("dtype", first.dtype))
+            dtype = options.get("dtype", first.dtype)
+            if first.numel() >= 1 << 23:
+                return torch.empty(first.shape, dtype=dtype)
+            # Caches tell latents apart by their values.
+            return (torch.rand if dtype.is_floating_point else torch.zeros)(
+                first.shape, dtype=dtype
+            )
         # Storage that arrives from outside, such as a weight's, is not counted.
         self.known.update(x.untyped_storage() for x in tree_leaves(arguments) if torch.is_tensor(x))
         result = self._run(function, arguments, options)
@@ -96,13 +102,16 @@ class MetaDevice(TorchDispatchMode):
 
 @contextlib.contextmanager
 def on_meta() -> Iterator[MetaDevice]:
-    """Yield a `MetaDevice`. Attention holds no scores there, as with any fused back end."""
+    """Yield a `MetaDevice`. As on CUDA, attention holds no scores, and RMSNorm is one kernel."""
 
     def fused(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         return aten._scaled_dot_product_flash_attention(query, key, value)[0]
 
+    def rms_norm(x: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
+        return aten.native_layer_norm(x, shape, weight, None, eps or 0)[0]
+
     with (
-        mock.patch("torch.nn.functional.scaled_dot_product_attention", fused),
+        mock.patch.multiple(F, scaled_dot_product_attention=fused, rms_norm=rms_norm),
         MetaDevice() as meta,
     ):
         yield meta

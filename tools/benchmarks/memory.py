@@ -10,8 +10,9 @@ from instruments import BF16, META, MetaDevice, on_meta
 from ponder_rig import PonderRig
 from ponderweaver.models.loading import weight_bytes
 from ponderweaver.models.precision import Precision
+from ponderweaver.pipelines.condition_cache import ConditionKV
 from ponderweaver.pipelines.runtime import Runtime
-from var_rig import Case, Rig
+from var_rig import KINDS, Case, Rig
 
 GB = 1e9
 
@@ -22,6 +23,7 @@ class RecordingRuntime(Runtime):
     def __init__(self, meta: MetaDevice, room: float) -> None:
         super().__init__(META)
         self.meta, self.limit = meta, room
+        self.conditions = self.idle = 0
         self.stages: list[dict[str, float]] = []
 
     def room(self, modules: Sequence[nn.Module]) -> float:
@@ -31,13 +33,18 @@ class RecordingRuntime(Runtime):
     def load(self, modules: Sequence[nn.Module], working_bytes: float) -> None:
         """End the last stage, and begin another."""
         self.close()
-        self.stages.append({"weights": weight_bytes(modules), "planned": working_bytes})
-        self.meta.peak = self.meta.held
+        # The run allocates a condition's keys and values. They are its working memory while it
+        # samples, and afterwards they can be offloaded.
+        conditions = weight_bytes([x for x in modules if isinstance(x, ConditionKV)])
+        if not conditions:
+            self.stages.append({"weights": weight_bytes(modules), "planned": working_bytes})
+            self.meta.peak, self.idle = self.meta.held, self.conditions
+        self.conditions = max(self.conditions, conditions)
 
     def close(self) -> None:
         """Note the peak of the last stage."""
         if self.stages:
-            self.stages[-1]["working"] = self.meta.peak
+            self.stages[-1]["working"] = self.meta.peak - self.idle
 
 
 def generation_stages(
@@ -45,6 +52,8 @@ def generation_stages(
 ) -> list[dict[str, float]]:
     """Return each stage's weights, and its planned and its true working memory."""
     rig = Rig(case.model, "1M", META, Precision.named(precision, torch.bfloat16))
+    for kind in KINDS[: case.conditions]:  # Their weights are no part of the working memory.
+        rig.adapter(kind)
     with on_meta() as meta:
         runtime = RecordingRuntime(meta, room)
         rig.ours(case, runtime, warm=False)()
@@ -68,6 +77,8 @@ def table() -> list[list[object]]:
         "2B, bf16": (Case(), "bf16", math.inf),
         "2B, bf16, one adapter": (two_way, "bf16", math.inf),
         "2B, bf16, one adapter, three-way guidance": (Case(conditions=1), "bf16", math.inf),
+        "2B, bf16, sparse": (Case(speed="sparse"), "bf16", math.inf),
+        "2B, int8, sparse": (Case(speed="sparse"), "int8", math.inf),
         "2B, fp8, one adapter, cache offloaded": (two_way, "fp8", 0),
         "2B, fp8, three adapters, three-way, offloaded": (Case(conditions=3), "fp8", 0),
         "8B, fp8": (Case("8B"), "fp8", math.inf),

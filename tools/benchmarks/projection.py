@@ -6,11 +6,12 @@ fixed minimum. It starts once the host has launched it and the one before has en
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
 
+import comfy_kitchen
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from instruments import META, MetaDevice, on_meta
-from ponderweaver.kernels.fused import Fused
+from ponderweaver.kernels.fused import BACKENDS, Fused
 from ponderweaver.models.loading import weight_bytes
 from ponderweaver.pipelines.runtime import Runtime
 
@@ -35,22 +36,25 @@ RESERVED_BYTES = 1 << 30
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 # These do not read their first argument.
 OVERWRITING = (aten.copy_, aten.fill_, aten.zero_, aten.zeros_like, aten.ones_like, aten.new_zeros)
+# These read only what they return.
+GATHERS = (aten.index, aten.index_select, aten.embedding)
 
 
 class GPU(NamedTuple):
-    """Assumed 16-bit FLOP/s in matrix products and in attention, bytes/s, and bytes of memory."""
+    """Assumed 16-bit FLOP/s in products and in attention, bytes/s, memory, and int8 OP/s."""
 
     name: str
     matmul: float
     attention: float
     bandwidth: float
     memory: int
+    int8: float
 
 
-RTX_4090 = GPU("RTX 4090", 160e12, 150e12, 0.9e12, 24 << 30)
+RTX_4090 = GPU("RTX 4090", 160e12, 150e12, 0.9e12, 24 << 30, 450e12)
 # It has 35% of the 4090's arithmetic, and half of its bandwidth.
-RTX_4070 = GPU("RTX 4070, 12 GB", 56e12, 52.5e12, 0.45e12, 12 << 30)
-H100 = GPU("H100", 700e12, 500e12, 2.7e12, 80 << 30)
+RTX_4070 = GPU("RTX 4070, 12 GB", 56e12, 52.5e12, 0.45e12, 12 << 30, 157.5e12)
+H100 = GPU("H100", 700e12, 500e12, 2.7e12, 80 << 30, 1400e12)
 
 
 class Operation(NamedTuple):
@@ -58,7 +62,7 @@ class Operation(NamedTuple):
 
     flops: int = 0
     traffic: int = 0
-    is_attention: bool = False
+    rate: str = "matmul"
     uploaded: int = 0
     downloaded: int = 0
     synchronises: bool = False
@@ -66,7 +70,7 @@ class Operation(NamedTuple):
     def seconds(self, gpu: GPU) -> float:
         """Return the time for which it occupies a GPU."""
         return max(
-            self.flops / (gpu.attention if self.is_attention else gpu.matmul),
+            self.flops / getattr(gpu, self.rate),
             self.traffic / gpu.bandwidth,
             (self.uploaded + self.downloaded) / TRANSFER_RATE,
             SHORTEST_KERNEL,
@@ -121,12 +125,12 @@ class Projection:
         return device
 
 
-def project(work: Callable[[], object], triton: bool = True) -> Projection:
+def project(work: Callable[[], object], backends: Sequence[str] = tuple(BACKENDS)) -> Projection:
     """Run `work`, whose models are on the meta device, and return its counts, times and peak.
 
-    With `triton`, each `Fused` function that runs without gradients is one kernel.
+    A `Fused` function that runs without gradients takes the first of the `backends` that has it.
     """
-    with on_meta() as meta, _Recorder(meta, triton) as recorder, recorder.fusing():
+    with on_meta() as meta, _Recorder(meta, backends) as recorder, recorder.fusing():
         work()
     launch = LAUNCH_WITH_TRITON if recorder.used_triton else LAUNCH
     return Projection(recorder.operations, launch, meta.peak)
@@ -187,15 +191,17 @@ def _operation(function: Any, arguments: Any, options: Any, result: Any) -> Oper
     formula = flop_registry.get(kind)
     flops = formula(*arguments, **options, out_val=result) if formula else 0
     read = inputs[1:] if kind in OVERWRITING else inputs
-    return Operation(flops, _traffic(read + outputs), "attention" in kind.__name__)
+    read = outputs if kind in GATHERS else read
+    rate = "attention" if "attention" in kind.__name__ else "matmul"
+    return Operation(flops, _traffic(read + (outputs or inputs[:2])), rate)
 
 
 class _Recorder(TorchDispatchMode):
     """Lists the operations that reach the meta device."""
 
-    def __init__(self, meta: MetaDevice, triton: bool) -> None:
+    def __init__(self, meta: MetaDevice, backends: Sequence[str]) -> None:
         super().__init__()
-        self.meta, self.triton, self.used_triton = meta, triton, False
+        self.meta, self.backends, self.used_triton = meta, backends, False
         self.operations: list[Operation] = []
 
     def __torch_dispatch__(
@@ -206,16 +212,36 @@ class _Recorder(TorchDispatchMode):
             self.operations.append(operation)
         return result
 
-    def fusing(self) -> contextlib.AbstractContextManager[Any]:
-        """With Triton, count a `Fused` function as one pass over its arguments and results."""
+    @contextlib.contextmanager
+    def fusing(self) -> Iterator[None]:
+        """Count fused functions and 8-bit products as a GPU runs them."""
+        with (
+            mock.patch.object(Fused, "__call__", lambda *arguments: self._fused(*arguments)),
+            mock.patch.object(comfy_kitchen, "int8_linear", self._int8_linear),
+        ):
+            yield
 
-        def call(fused: Fused[..., Any], *arguments: Any) -> Any:
-            first, peak = len(self.operations), self.meta.peak
-            result = fused.definition(*arguments)
-            if self.triton and arguments[0].is_meta and not torch.is_grad_enabled():
-                touched = {id(x): x for x in _tensors((arguments, result))}
-                self.operations[first:] = [Operation(traffic=_traffic(touched.values()))]
-                self.meta.peak, self.used_triton = max(peak, self.meta.held), True
-            return result
+    def _fused(self, fused: Fused[..., Any], *arguments: Any) -> Any:
+        """A Triton kernel is one pass over its arguments and results. comfy-kitchen's is run."""
+        usable = self.backends if arguments[0].is_meta and not torch.is_grad_enabled() else ()
+        if "kitchen" in usable and (kernel := fused.kernel("kitchen")):
+            return kernel(*arguments)
+        first, peak = len(self.operations), self.meta.peak
+        result = fused.definition(*arguments)
+        if "triton" in usable:
+            touched = {id(x): x for x in _tensors((arguments, result))}
+            self.operations[first:] = [Operation(traffic=_traffic(touched.values()))]
+            self.meta.peak, self.used_triton = max(peak, self.meta.held), True
+        return result
 
-        return mock.patch.object(Fused, "__call__", call)
+    def _int8_linear(
+        self, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, *_: Any, **__: Any
+    ) -> Tensor:
+        """comfy-kitchen's CUDA form quantises x, widens any bias, and multiplies."""
+        result = x.new_empty(*x.shape[:-1], len(weight))
+        self.operations.append(Operation(traffic=x.nbytes + x.numel()))
+        if bias is not None:
+            bias.float()
+        traffic = x.numel() + weight.nbytes + result.nbytes
+        self.operations.append(Operation(2 * x.numel() * len(weight), traffic, "int8"))
+        return result

@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     photos = commands.add_parser("photos", help="train and measure on photographs")
     photos.set_defaults(run=run_photos)
     add = photos.add_argument
-    add("part", choices=("miniature", "recipes", "ablations"))
+    add("part", choices=("miniature", "recipes", "speeds", "ablations"))
     add("--photos", type=Path, required=True, help="a folder that holds train and test")
     add("--model", type=Path, default=PHOTO_MODELS / demo.TRANSFORMER, help="any Infinity")
     add("--images", type=int, default=50, help="how many unseen images to measure on")
@@ -82,7 +82,7 @@ def run_measure(options: argparse.Namespace) -> None:
 
 def run_photos(options: argparse.Namespace) -> None:
     """Train the photo miniature, or run a study on it or on another model."""
-    from . import ablations, photo_miniature, recipe_study
+    from . import ablations, photo_miniature, recipe_study, speed_study
     from .adapter_study import AdapterStudy
     from .stage import Workspace
 
@@ -97,6 +97,8 @@ def run_photos(options: argparse.Namespace) -> None:
     study = AdapterStudy(space, options.model, options.photos, options.images)
     if options.part == "recipes":
         recipe_study.compare_recipes(study)
+    elif options.part == "speeds":
+        speed_study.compare_speeds(study)
     else:
         ablations.own_model_ablations(study, Recipe.steps)
 

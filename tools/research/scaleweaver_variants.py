@@ -34,7 +34,7 @@ class SpatialAddition(AdapterObjective):
     def hooks(self, conditions: Tensor, quantiser: Quantiser, span: ScaleRange) -> BlockHooks:
         kv_caches = self.stream(self.backbone, quantiser.condition_tokens(conditions), span)
         added = [
-            zero(kv.values.transpose(1, 2).flatten(2))
+            zero(kv[1].transpose(1, 2).flatten(2))
             for zero, kv in zip(self.zero, kv_caches, strict=True)
         ]
         return lambda block, _: (lambda _, x: x + added[block]) if block < len(added) else None
@@ -63,7 +63,7 @@ class MultiModalAttention(WithoutZeroProjection):
                 kv_caches: Any = (self.kv, backbone.new_kv(len(query), span))
 
                 def joint(query: Tensor, _: Tensor | None = None) -> Tensor:
-                    keys, values = (torch.cat(x, dim=2) for x in zip(*kv_caches, strict=True))
+                    keys, values = torch.cat(kv_caches, dim=3)
                     return backbone.attention(query, keys, values, mask)
 
                 own = self.stream.blocks[block]

@@ -33,7 +33,9 @@ def tensors():
 def test_released_key_lists_load_whole(name, parameters):
     load = load_vae if name.startswith("vae") else load_transformer
     model = load(meta_checkpoint(key_list(f"keys_{name}")))
-    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+    # Loading turns the VAE's upsampling convolutions from 3x3 into 4x4.
+    sizes = (x[..., :3, :3] if x.shape[2:] == (4, 4) else x for x in model.parameters())
+    assert sum(x.numel() for x in sizes) == parameters
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from ponderweaver.files.checkpoints import ModelFileError, read_checkpoint
 from ponderweaver.models.infinity.quantiser import Quantiser
 from ponderweaver.models.infinity.schedule import Schedule
 from ponderweaver.models.scaleweaver.adapter import load_adapter
-from ponderweaver.models.scaleweaver.reference import Reference, ReferenceAttention
+from ponderweaver.models.scaleweaver.reference import Gates, Reference, ReferenceAttention
 from ponderweaver.pipelines.guidance import guidance_branches
 from ponderweaver.pipelines.sampling import ScalePredictor
 from ponderweaver.training.scaleweaver.loss import teacher_forced_logits
@@ -58,7 +58,7 @@ def test_a_new_adapter_or_strength_zero_changes_no_logit(trained, gate, same, gi
     transformer = tiny_transformer()
     plain = cached_logits(transformer, latent, text_only(text))
     adapter = saved_and_loaded(new_objective(transformer, trained), tmp_path)
-    gates = [torch.full((size, 1), gate) for size in QUANTISER.schedule.sizes]
+    gates = Gates([torch.full((n, 1), gate) for n in QUANTISER.schedule.sizes], CPU, torch.float32)
     reference = hooks(adapter, transformer, [condition], gates)
     assert (
         torch.equal(cached_logits(transformer, latent, text_only(text), reference), plain) == same
@@ -110,7 +110,7 @@ def test_a_scale_reads_the_conditions_own_scale_and_no_later_one(given, tmp_path
     before = cached_logits(transformer, latent, text_only(text), reference)
     start, end = QUANTISER.schedule.starts[3:5]
     for memory in reference.references[0].kv_caches[0][1]:
-        memory.values[:, :, start:end] += 1
+        memory[1, :, :, start:end] += 1
     changed = (cached_logits(transformer, latent, text_only(text), reference) != before).any(-1)[0]
     assert not changed[:start].any() and changed[start:end].all()
 
