@@ -37,9 +37,10 @@ def test_imports_point_one_way(folder):
                 assert folder == "nodes" or name not in host, (path, name)
 
 
-def test_the_command_line_runs_without_comfyui_triton_or_opencv(tmp_path):
+def test_the_command_line_runs_without_comfyui_or_any_extra(tmp_path):
     code = (
         "import sys; sys.modules.update(comfy=None, triton=None, cv2=None);"
+        "sys.modules.update(comfy_kitchen=None, torchmetrics=None, timm=None);"
         "from ponderweaver.__main__ import main; main()"
     )
     arguments = ["generate", "--model", "demo", "--prompt", "a red ball", "--out", "ball.png"]

@@ -19,7 +19,8 @@ from ..files.images import write_image
 from .data.dataset import load_example
 from .data.examples import printable
 from .data.survey import Status, Survey
-from .report import SHEET_COLUMNS, as_code, markdown_table, save_sheet, ssim, write_csv
+from .report import SHEET_COLUMNS, as_code, markdown_table, save_sheet, write_csv
+from .similarity import ssim
 
 # The names of pyiqa's measures of one image.
 QUALITY = {"CLIP score": "clipscore", "CLIP-IQA": "clipiqa", "MUSIQ": "musiq"}

@@ -9,7 +9,6 @@ import torch
 from einops import rearrange
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
-from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ..conditions.geometry import resize
 from ..files.atomic import replacing
@@ -17,11 +16,6 @@ from ..files.images import to_pillow
 
 SHEET_COLUMNS = 8
 LABEL_WIDTH = 120
-
-
-def ssim(images: Tensor, truths: Tensor) -> float:
-    """Return the mean structural similarity."""
-    return float(structural_similarity_index_measure(images, truths, data_range=1.0))
 
 
 def as_code(text: object) -> str:

@@ -78,8 +78,8 @@ def cut_products(meter: Meter) -> Iterator[None]:
     """
     whole_linear, whole_attention = F.linear, F.scaled_dot_product_attention
 
-    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows, columns = math.prod(x.shape[:-1]), len(weight)
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x, rows, columns = input, math.prod(input.shape[:-1]), len(weight)
         if torch.is_grad_enabled() or (rows <= TILE_ROWS and columns <= TILE_COLUMNS):
             return whole_linear(x, weight, bias)
         inputs, weight = x.reshape(rows, -1)[:TILE_ROWS], weight[:TILE_COLUMNS]

@@ -20,10 +20,11 @@ from ponderweaver.pipelines.request import Request
 from ponderweaver.training.data.dataset import Dataset
 from ponderweaver.training.job import Task
 from ponderweaver.training.progress import ProgressBars
-from ponderweaver.training.report import print_table, ssim
+from ponderweaver.training.report import print_table
 from ponderweaver.training.scaleweaver.job import AdapterJob, coarse_scales
 from ponderweaver.training.scaleweaver.loss import teacher_forced_logits
 from ponderweaver.training.scaleweaver.objective import AdapterObjective
+from ponderweaver.training.similarity import ssim
 
 from . import pixelponder, tokeniser
 from . import scaleweaver_variants as variants

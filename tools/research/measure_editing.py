@@ -15,7 +15,8 @@ from ponderweaver.demo.scenes import COLOURS, Scene
 from ponderweaver.pipelines.infinity import InfinityPipeline
 from ponderweaver.pipelines.source import Source
 from ponderweaver.pipelines.tiles import source_tiles
-from ponderweaver.training.report import SHEET_COLUMNS, print_table, save_sheet, ssim
+from ponderweaver.training.report import SHEET_COLUMNS, print_table, save_sheet
+from ponderweaver.training.similarity import ssim
 
 from .measure_var import VARStudy, colour_is_right
 

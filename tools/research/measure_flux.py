@@ -21,7 +21,8 @@ from ponderweaver.models.pixelponder.miniature import LATENT_GAIN, SIDE, flux_pr
 from ponderweaver.pipelines.control_net_runner import ControlNetRunner
 from ponderweaver.training.pixelponder.flow import euler
 from ponderweaver.training.pixelponder.partial_maps import band
-from ponderweaver.training.report import print_table, save_sheet, ssim
+from ponderweaver.training.report import print_table, save_sheet
+from ponderweaver.training.similarity import ssim
 
 from .flux import FluxFactory
 from .pixelponder_variants import FourierRunner, RandomRunner

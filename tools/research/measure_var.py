@@ -18,7 +18,8 @@ from ponderweaver.pipelines.control import Control
 from ponderweaver.pipelines.infinity import InfinityPipeline
 from ponderweaver.pipelines.request import Request
 from ponderweaver.pipelines.speed import SPEEDS
-from ponderweaver.training.report import print_table, save_sheet, ssim
+from ponderweaver.training.report import print_table, save_sheet
+from ponderweaver.training.similarity import ssim
 
 from .pool import condition_map
 
