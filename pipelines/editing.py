@@ -17,7 +17,7 @@ KEEP_MARGIN = 0.2
 # A prompt edit's gate opens between these shares of the prompts' greatest disagreement.
 DISAGREEMENT = (0.15, 0.3)
 # At full strength, it opens at shares that are this many times lower.
-WIDEST = 4
+WIDEST = 3
 # In padding, each scale fades in from the original over this many of its own cells.
 FADE_CELLS = 2
 

@@ -1,7 +1,9 @@
 """Reading a source image and its mask, with little work on the pixels that an edit leaves alone."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +15,22 @@ from ..conditions.maps import load_mask
 from ..files.images import DAMAGE, ImageLike, as_pixels, name_of, split_alpha
 from .crops import expanded
 
+STRIP_ROWS = 32
+
+
+def _in_strips(image: Image.Image) -> Tensor | None:
+    """Read 8-bit RGB a strip at a time. Pillow would make three copies of the whole."""
+    if image.mode != "RGB":
+        return None
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    for top in range(0, image.height, STRIP_ROWS):
+        bottom = min(top + STRIP_ROWS, image.height)
+        pixels[top:bottom] = image.crop((0, top, image.width, bottom))
+    return torch.from_numpy(pixels).permute(2, 0, 1)[None]
+
 
 def _small_mask(image: Image.Image) -> Tensor | None:
     """Read a mask that is mostly black, by converting only the part around its strokes."""
-    is_opaque = image.mode in ("1", "L", "RGB") and not image.has_transparency_data
-    if not is_opaque or image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        return None
     left, top, right, bottom = image.getbbox() or (0, 0, *image.size)
     strokes, whole = Box(top, left, bottom, right), (image.height, image.width)
     # With this much black around them, coloured strokes are not taken for a photograph.
@@ -33,18 +45,18 @@ def _small_mask(image: Image.Image) -> Tensor | None:
     return mask
 
 
-def _read_mask(mask: ImageLike | None) -> Tensor | None:
-    found = None
-    # Whatever is wrong with a mask, `load_mask` reports it.
+def _if_plain(read: Callable[[Image.Image], Tensor | None], image: Any) -> Tensor | None:
+    """Apply a quick reader to an opaque, upright image. Faults are left to the general readers."""
     with contextlib.suppress(*DAMAGE, Image.DecompressionBombError):
-        if isinstance(mask, str | Path):
-            with Image.open(Path(mask).expanduser()) as file:
-                found = _small_mask(file)
-        elif isinstance(mask, np.ndarray) and mask.ndim == 2 and mask.dtype in (np.uint8, bool):
-            found = _small_mask(Image.fromarray(mask))
-        elif isinstance(mask, Image.Image):
-            found = _small_mask(mask)
-    return load_mask(mask, "nothing changes") if found is None else found
+        if isinstance(image, str | Path):
+            with Image.open(Path(image).expanduser()) as file:
+                return _if_plain(read, file)
+        if isinstance(image, np.ndarray) and image.ndim == 2 and image.dtype in (np.uint8, bool):
+            return read(Image.fromarray(image))
+        if isinstance(image, Image.Image) and image.mode in ("1", "L", "RGB"):
+            is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            return read(image) if is_upright and not image.has_transparency_data else None
+    return None
 
 
 def _is_transparency(mask: Tensor | None, alpha: Tensor | None) -> bool:
@@ -59,7 +71,10 @@ def read_source(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return a `Source`'s image, mask and alpha. 8-bit RGB with a mask stays in 8 bits."""
     name = name_of(image, "source image")
-    pixels, painted = as_pixels(image, name), _read_mask(mask)
+    if (pixels := _if_plain(_in_strips, image)) is None:
+        pixels = as_pixels(image, name)
+    if (painted := _if_plain(_small_mask, mask)) is None:
+        painted = load_mask(mask, "nothing changes")
     is_rgb = pixels.ndim == 4 and pixels.shape[1] == 3 and pixels.numel()
     if painted is not None and is_rgb and pixels.dtype == torch.uint8:
         return pixels.cpu(), painted, None

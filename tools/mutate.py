@@ -182,7 +182,7 @@ MUTATIONS = (
     Mutation(
         "editing: room for a shape",
         "pipelines/editing.py",
-        "WIDEST = 4",
+        "WIDEST = 3",
         "WIDEST = 1",
         "tests/pipelines/test_editing.py::test_a_prompt_edits_gate_ignores_slight_drops_and_widens_with_strength",
     ),

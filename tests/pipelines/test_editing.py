@@ -14,7 +14,7 @@ from ponderweaver.conditions import filters, measures
 from ponderweaver.conditions.geometry import Box
 from ponderweaver.conditions.maps import load_mask
 from ponderweaver.demo.scenes import FIRST_UNSEEN, draw_scene
-from ponderweaver.files.images import to_pillow
+from ponderweaver.files.images import read_image
 from ponderweaver.pipelines.editing import Edit, depth_into, disagreement, keep_margin
 from ponderweaver.pipelines.runtime import Runtime
 from ponderweaver.pipelines.style import principal_part
@@ -161,14 +161,15 @@ def test_an_8_bit_source_gives_the_pixels_of_a_float_one(model):
 
 @pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA"])
 @pytest.mark.parametrize("orientation", [1, 3])
-def test_a_small_mask_is_read_as_any_other(model, tmp_path, mode, orientation):
+def test_a_source_and_a_small_mask_are_read_as_any_other_image(model, tmp_path, mode, orientation):
     drawn = Image.new("RGB", (300, 200))
     ImageDraw.Draw(drawn).rectangle((270, 3, 290, 20), (200, 150, 100))
     (exif := Image.Exif())[0x112] = orientation
     drawn.convert(mode).save(file := tmp_path / "mask.png", exif=exif)
     for mask in (file, Image.open(file), np.array(Image.open(file))):
-        source = model.with_source(to_pillow(textured((200, 300))[0]), mask=mask).source
+        source = model.with_source(mask, mask=mask).source
         assert torch.equal(source.mask, load_mask(mask))
+        assert torch.equal(read_image(source.image), read_image(mask))
 
 
 @pytest.mark.parametrize("speed", ["exact", "skip fine detail"])

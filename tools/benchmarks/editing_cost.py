@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,10 +24,10 @@ from ponderweaver.pipelines.runtime import Runtime
 from ponderweaver.training.report import print_table
 from projection import RTX_4090, ProjectedRuntime, project
 from server import COMFYUI
-from timing import Work
+from timing import Meter, Work
 from var_rig import Case, Rig
 
-PHOTO, MASK_SIDE, ROUNDS = (4000, 6000), 160, 5
+PHOTO, MASK_SIDE, ROUNDS = (4000, 6000), 160, 7
 # Returns the arguments of `with_source`, or None for a plain image.
 Inputs = Callable[[], dict[str, Any] | None]
 
@@ -85,7 +84,7 @@ def _resident_bytes(field: str) -> int:
 
 
 def host_cost(rig: Rig, run: Callable[..., Any], inputs: Inputs) -> tuple[float, int]:
-    """Return the CPU's median seconds and added peak bytes, when the models answer at once."""
+    """Return the CPU's least seconds and added peak bytes, when the models answer at once."""
     backbone, seconds, peaks = rig.backbone, [], []
     canvas = torch.rand(1, 3, 1024, 1024).contiguous(memory_format=torch.channels_last)
     latent = torch.rand(1, backbone.vae.config.channels, *backbone.quantiser((1, 1)).grid())
@@ -107,7 +106,7 @@ def host_cost(rig: Rig, run: Callable[..., Any], inputs: Inputs) -> tuple[float,
             run(InfinityPipeline(backbone), given, "a red ball")
             seconds.append(time.process_time() - start)
             peaks.append(_resident_bytes("VmHWM") - before)
-    return statistics.median(seconds), max(peaks)
+    return min(seconds), max(peaks)
 
 
 def gpu_cost(rig: Rig, inputs: Inputs) -> tuple[float, float]:
@@ -145,12 +144,13 @@ def projected(photo: Photo) -> None:
 def on_cpu(photo: Photo) -> None:
     """Print the whole of both runs on this CPU, cut and scaled as in the benchmark."""
     bench = Bench(torch.device("cpu"), "fp32", "1M", 3)
+    bench.meter = Meter(time.process_time)
     rig = bench.rig(Case(), "1M", 1, VAE_CUT)
 
     def work(inputs: Inputs) -> Work:
         return lambda: generate(InfinityPipeline(rig.backbone), inputs(), rig.prompt(Case()))
 
-    bench.compare("On this CPU", {"plain": work(lambda: None), "edit": work(photo.pillow)})
+    bench.compare("Processor time", {"plain": work(lambda: None), "edit": work(photo.pillow)})
 
 
 def report() -> None:
