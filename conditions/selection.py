@@ -10,13 +10,16 @@ Grid = tuple[int, int]
 BLACK = 0.02
 # What a flat but painted patch, and an empty one, count for beside a patch of average detail.
 PAINTED, EMPTY = 0.25, 0.02
+# A map of this many pixels is averaged over blocks once, not pixel by pixel at every scale.
+LARGE_MAP, BLOCK = 512 * 512, 4
 
 
 def pixel_information(hint: Tensor) -> Tensor:
-    """Return (batch, 2, height, width): each pixel's contrast, and whether it is painted."""
+    """Return (batch, 2, rows, columns): the contrast of each small block, and its painted share."""
     padded = F.pad(hint, (0, 1, 0, 1), mode="replicate")
     contrast = (padded[..., 1:, :-1] - hint).abs() + (padded[..., :-1, 1:] - hint).abs()
-    return torch.stack([contrast.amax(1), (hint.amax(1) > BLACK).float()], dim=1)
+    pixels = torch.stack([contrast.amax(1), (hint.amax(1) > BLACK).float()], dim=1)
+    return F.avg_pool2d(pixels, BLOCK if hint[0, 0].numel() >= LARGE_MAP else 1)
 
 
 def patch_information(pixels: Tensor, grid: Grid) -> Tensor:

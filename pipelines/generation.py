@@ -104,6 +104,7 @@ class Generation:
         self.backbone, self.source, self.requests, request = backbone, source, requests, requests[0]
         self.style = style if style and style.strength else None
         self.request, self.conditions, self.runtime = request, conditions, runtime
+        self._plans: dict[tuple[int, Frame], ControlPlan] = {}
         # An adapter at strength 0 still sets the size and the count, so that runs can be compared.
         self.given = pair_conditions(controls, conditions)
         self.pairings = [pairing for pairing in self.given if pairing.control.strength]
@@ -183,15 +184,23 @@ class Generation:
         else:
             yield Tile(Frame(self.size, self.backbone.canvas_for(self.size)))
 
+    def plan(self, index: int, frame: Frame) -> ControlPlan:
+        """Return an image's control within a frame. It is made once for all that share it."""
+        if (index, frame) not in self._plans:
+            own = [Pairing(control, c.for_image(index)) for control, c in self.pairings]
+            with_black = any(gamma != 1 for gamma in self.image_guidance)
+            settings = self.conditions, frame, with_black, self.runtime
+            self._plans[index, frame] = ControlPlan(self.backbone, own, *settings)
+        return self._plans[index, frame]
+
     def prepare(self, index: int, tile: Tile) -> _Job:
         """Route and encode one tile's conditions, source and style."""
         backbone, runtime, frame = self.backbone, self.runtime, tile.frame
         quantiser = backbone.quantiser(frame.size)
         plan = latent = shift = None
         if self.pairings:
-            own = [Pairing(control, c.for_image(index)) for control, c in self.pairings]
-            with_black = any(gamma != 1 for gamma in self.image_guidance)
-            plan = ControlPlan(backbone, own, self.conditions, frame, with_black, runtime)
+            shared = all(len(x) == 1 for _, condition in self.pairings for x in condition.batches)
+            plan = self.plan(0 if shared else index, frame)
         if tile.placed is not None:
             latent = backbone.encode(tile.placed, runtime)
         if self.style:

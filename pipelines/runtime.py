@@ -18,7 +18,8 @@ class Runtime:
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
-        self._resident = weakref.WeakKeyDictionary[nn.Module, None]()
+        # Each one's bytes, since counting them takes milliseconds.
+        self._resident = weakref.WeakKeyDictionary[nn.Module, int]()
 
     @property
     def resident(self) -> list[nn.Module]:
@@ -34,7 +35,8 @@ class Runtime:
 
     def room(self, modules: Sequence[nn.Module]) -> float:
         """Return the most working memory that `load` can make free beside these modules."""
-        return self.free_bytes() + weight_bytes(self.resident) - weight_bytes(modules)
+        own = sum(self._resident.get(module) or weight_bytes([module]) for module in modules)
+        return self.free_bytes() + sum(self._resident.values()) - own
 
     def load(self, modules: Sequence[nn.Module], working_bytes: float) -> None:
         """Make modules ready to run on the device, with this much memory free beside them."""
@@ -42,7 +44,7 @@ class Runtime:
         for module in [other for other in self.resident if other not in modules]:
             if self.free_bytes() - weight_bytes(arriving) < working_bytes:
                 del self._resident[module.cpu()]
-        self._resident.update((module.to(self.device), None) for module in arriving)
+        self._resident.update((x.to(self.device), weight_bytes([x])) for x in arriving)
 
     def load_alone(self, module: nn.Module) -> None:
         """Leave only this module on the device."""

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from ponderweaver import InfinityPipeline
-from ponderweaver.conditions import filters, measures
+from ponderweaver.conditions import filters, measures, selection
 from ponderweaver.demo.scenes import FIRST_UNSEEN, draw_scene
 from ponderweaver.models.infinity.quantiser import Quantiser
 from ponderweaver.models.infinity.schedule import RATIOS, Schedule
@@ -139,3 +139,20 @@ def test_a_conditions_keys_stay_on_the_device_only_while_they_fit(pipeline, room
     for _ in range(2):
         controlled(SCENE.caption)
         assert sum(isinstance(x, ConditionKV) for x in runtime.resident) == stays
+
+
+def test_a_photograph_is_preprocessed_once_for_a_batch(pipeline):
+    calls = []
+    controlled = pipeline.with_adapter(
+        "canny", SCENE.image, preprocess=lambda x: calls.append(1) or filters.canny(x)
+    )
+    controlled(SCENE.caption, batch=3)
+    assert len(calls) == 1
+
+
+def test_a_large_map_is_routed_as_by_its_pixels(monkeypatch):
+    hint, found = F.interpolate(EDGES, scale_factor=8.0), []
+    for block in (selection.BLOCK, 1):
+        monkeypatch.setattr(selection, "BLOCK", block)
+        found.append(selection.patch_information(selection.pixel_information(hint), (32, 32)))
+    torch.testing.assert_close(*found)

@@ -33,7 +33,17 @@ from timing import (
 )
 from var_rig import Case, Rig
 
-PARTS = ("headline", "ponder", "union", "projected", "memory", "survey", "growth", "nodes")
+PARTS = (
+    "headline",
+    "ponder",
+    "union",
+    "projected",
+    "memory",
+    "survey",
+    "growth",
+    "nodes",
+    "features",
+)
 # A ratio that the chosen parts do not measure is null.
 RATIOS = ("var", "control", "sparse", "fastest", "ponder", "union")
 # A cut VAE does this fraction of each side of the image.
@@ -160,6 +170,12 @@ class Bench:
         direct, served = best_seconds(self.precision_name)
         print_table(["Direct s", "In the server s", "Ratio"], [[direct, served, served / direct]])
 
+    def features(self) -> None:
+        """Time starting, loading, preprocessing and routing."""
+        import feature_cost
+
+        feature_cost.report()
+
     def summary(self) -> dict[str, Any]:
         """Return the figures of the parts that have run."""
         if not self.ratios:
@@ -192,7 +208,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     threads, dtype = torch.get_num_threads(), bench.precision.compute
     print(f"{bench.device}, {name}, {threads} threads, {dtype}, torch {torch.__version__}")
     parts = options.parts or PARTS[:3]
-    if set(parts) - {"projected", "memory", "nodes"}:
+    if set(parts) - {"projected", "memory", "nodes", "features"}:
         print(f"Times are medians of {options.rounds} rounds, with the lowest and the highest.")
         if bench.cut:
             print("Depth, products and the VAE's image are cut, and scaled to their real size.")
