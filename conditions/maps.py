@@ -57,7 +57,7 @@ def painted_mask(image: Tensor, name: str) -> Tensor:
     transparent part, which is how ComfyUI's mask editor saves it.
     """
     colours, alpha = split_alpha(image, name)
-    brightness = colours.amax(1, keepdim=True)
+    brightness = colours[:, :1] if image.shape[1] < 3 else colours.amax(1, keepdim=True)
     if alpha is not None:
         darkest, brightest = colours[0][:, alpha[0, 0] >= alpha.max() / 2].aminmax(dim=1)
         is_brush = (brightest - darkest).max() < 0.1 and brightest.max() > 0.5
@@ -99,10 +99,9 @@ def load_mask(mask: ImageLike | None, if_empty: str = "the map has no effect") -
     if isinstance(mask, Tensor):
         loaded = clean_mask(mask)
     else:
-        loaded = torch.cat(
-            [painted_mask(x, name_of(mask, "mask")) for x in as_pixels(mask).split(1)]
-        )
-    if not loaded.any():
+        each = [painted_mask(x, name_of(mask, "mask")) for x in as_pixels(mask).split(1)]
+        loaded = each[0] if len(each) == 1 else torch.cat(each)
+    if not loaded.amax():
         logger.warning(
             "The mask is empty, so %s. Load Image gives an empty mask until you paint one in the "
             "mask editor. Paint it, or leave the mask out.",

@@ -40,7 +40,8 @@ def _unit_range(x: Tensor, name: str, is_mask: bool = False) -> Tensor:
     if not x.numel():
         raise ValueError(f"The {name} is empty: its shape is {tuple(x.shape)}.")
     if not x.is_floating_point() and x.dtype != torch.bool:
-        return x.cpu().float().div_(torch.iinfo(x.dtype).max).clamp_(0, 1)
+        scaled = x.cpu().float().div_(torch.iinfo(x.dtype).max)
+        return scaled.clamp_min_(0) if x.dtype.is_signed else scaled
     x = x.detach().float().cpu()
     # On a large photograph, any copy costs more than the two reductions.
     low, high = x.amin(), x.amax()
@@ -99,7 +100,8 @@ def pixels_of(image: Image.Image, name: str = "image") -> Tensor:
                 "16 bits, or as floating point from 0 to 1."
             )
     else:
-        mode = "RGBA" if image.has_transparency_data else "RGB"
+        opaque = "L" if image.mode in ("1", "L") else "RGB"
+        mode = "RGBA" if image.has_transparency_data else opaque
         pixels = np.array(image if image.mode == mode else image.convert(mode))
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)[None]
 
@@ -170,6 +172,7 @@ def as_pixels(image: ImageLike, name: str = "image") -> Tensor:
     if isinstance(image, Tensor):
         return image[(None,) * (4 - image.ndim)]
     parts = [_unit_range(as_pixels(x, name), name) for x in image]
+    parts = [x.expand(-1, 3, -1, -1) if x.shape[1] == 1 else x for x in parts]
     if len({x.shape[1:] for x in parts}) != 1:
         raise ValueError(f"A batch needs one {name} or more, all of one size and colour mode.")
     return torch.cat(parts)

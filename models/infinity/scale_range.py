@@ -79,4 +79,4 @@ class ScaleRange:
         self.attend: Pattern = BlockCausal(self.sizes, ends)
         # The same two for a condition's cache, which holds the same tokens as the image's.
         self.condition_tokens: slice | Tensor = self.tokens
-        self.attend_condition = self.attend
+        self.attend_condition: Pattern = self.attend

@@ -28,7 +28,7 @@ def strokes(side=128, width=1):
     pen = ImageDraw.Draw(image)
     pen.ellipse([side * x for x in (0.2, 0.1, 0.8, 0.6)], outline=255, width=width)
     pen.line([side * x for x in (0.1, 0.9, 0.9, 0.7)], 255, width)
-    return pixels_of(image) / 255
+    return pixels_of(image.convert("RGB")) / 255
 
 
 def scanned(lines):

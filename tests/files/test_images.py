@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps, PngImagePlugin
 
-from ponderweaver.files.images import checked_size, pixels_of, read_pixels
+from ponderweaver.files.images import checked_size, pixels_of, read_image, read_pixels
 
 NOISE = Image.effect_noise((41, 19), 50).convert("RGB")
 
@@ -42,3 +42,9 @@ def test_a_file_that_cannot_be_read_is_named(read, tmp_path):
     Image.new("F", (4, 4), 30).save(tmp_path / "metres.tif")
     with pytest.raises(ValueError, match=r"metres\.tif holds"):
         read(tmp_path / "metres.tif")
+
+
+def test_a_batch_may_mix_grey_and_colour_files():
+    grey = Image.new("L", (5, 4), 90)
+    first, second = read_image([grey, grey.convert("RGB")])
+    assert first.shape == (3, 4, 5) and torch.equal(first, second)

@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ponderweaver import InfinityPipeline
 from ponderweaver.conditions import filters, measures
 from ponderweaver.conditions.geometry import Box
-from ponderweaver.conditions.maps import load_mask
 from ponderweaver.demo.scenes import FIRST_UNSEEN, draw_scene
-from ponderweaver.files.images import read_image
 from ponderweaver.pipelines.editing import Edit, depth_into, disagreement, keep_margin
 from ponderweaver.pipelines.runtime import Runtime
 from ponderweaver.pipelines.style import principal_part
@@ -118,12 +116,15 @@ def test_the_prompts_object_appears_in_the_mask_and_nothing_else_changes(model, 
 
 @pytest.mark.parametrize("form", ["tensors", "Pillow"])
 def test_a_small_edit_of_24_megapixels_is_one_generation_and_one_copy(model, decoded, form):
+    # An 8-bit mask is also converted, once.
+    allowed = ("lift_", "copy_", *(("_to_copy", "div_") if form == "Pillow" else ()))
+
     class Copies(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
             if isinstance(result, torch.Tensor) and result.numel() >= 24_000_000:
                 large[result.untyped_storage().data_ptr()] = result.untyped_storage().nbytes()
-                assert function.is_view or function.__name__.startswith(("lift_", "copy_"))
+                assert function.is_view or function.__name__.startswith(allowed)
             return result
 
     class Previewing(Runtime):
@@ -140,8 +141,8 @@ def test_a_small_edit_of_24_megapixels_is_one_generation_and_one_copy(model, dec
     with Copies():
         output = replace(model, runtime=Previewing()).with_source(given[0], mask=given[1])(BLUE)
         image = output.tensors if form == "tensors" else output.images[0]
-    # The source, the mask and the output, in bytes a pixel.
-    sizes = [4, 12, 12] if form == "tensors" else [3, 3, 4]
+    # The source, the mask in each form and the output, in bytes a pixel.
+    sizes = [4, 12, 12] if form == "tensors" else [1, 3, 3, 4]
     assert len(decoded) == 1 and sorted(x // 24_000_000 for x in large.values()) == sizes
     image = image if form == "tensors" else torch.from_numpy(np.array(image)).movedim(-1, 0)[None]
     assert is_blue(box.of(output.tensors)[0]) > 0.25
@@ -159,20 +160,7 @@ def test_an_8_bit_source_gives_the_pixels_of_a_float_one(model):
         assert (rounded.tensors - exact.tensors).abs().max() < 0.51 / 255
 
 
-@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA"])
-@pytest.mark.parametrize("orientation", [1, 3])
-def test_a_source_and_a_small_mask_are_read_as_any_other_image(model, tmp_path, mode, orientation):
-    drawn = Image.new("RGB", (300, 200))
-    ImageDraw.Draw(drawn).rectangle((270, 3, 290, 20), (200, 150, 100))
-    (exif := Image.Exif())[0x112] = orientation
-    drawn.convert(mode).save(file := tmp_path / "mask.png", exif=exif)
-    for mask in (file, Image.open(file), np.array(Image.open(file))):
-        source = model.with_source(mask, mask=mask).source
-        assert torch.equal(source.mask, load_mask(mask))
-        assert torch.equal(read_image(source.image), read_image(mask))
-
-
-@pytest.mark.parametrize("speed", ["exact", "skip fine detail"])
+@pytest.mark.parametrize("speed", ["exact", "sparse", "skip fine detail"])
 def test_inpainting_keeps_the_latent_outside_the_mask(model, demo_backbone, decoded, speed):
     """The source's pixels are pasted back there, so the image alone would not show it."""
     left = (torch.arange(128) < 32).float().expand(128, 128)

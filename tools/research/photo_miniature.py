@@ -42,7 +42,7 @@ class Photos:
     def __init__(self, folder: Path) -> None:
         examples = survey_data(folder, (), False).examples
         self.captions = [example.caption for example in examples]
-        self.pixels = [read_pixels(example.image) for example in examples if example.image]
+        self.pixels = [read_pixels(x.image).expand(1, 3, -1, -1) for x in examples if x.image]
 
     def crop(self, index: int, side: int = SIDE) -> Tensor:
         """Return a crop, flipped half of the time. A smaller `side` shows less of it."""
