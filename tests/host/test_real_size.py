@@ -27,7 +27,7 @@ def server(tmp_path_factory):
 def backbone(server):
     graph = Graph(server.get("/object_info").json())
     return graph, graph.LoadVARBackbone(
-        transformer="infinity_2b_reg.pth (download)", precision="bf16", budget="0.06M"
+        transformer="infinity_2b_reg.pth (download)", budget="0.06M"
     )
 
 
