@@ -1,6 +1,7 @@
 """Where ComfyUI's node library and search find each node."""
 
 # By node id: its subcategory, and the words that find it besides those of its name.
+# The search ranks these last, so the commonest jobs are also in the names.
 CATALOGUE = {
     "LoadVARBackbone": ("infinity", "infinity, load infinity, scaleweaver"),
     "ApplyReferenceAttention": ("infinity", "adapter, scaleweaver, infinity controlnet"),

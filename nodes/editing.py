@@ -71,7 +71,7 @@ class ApplySourceImage(io.ComfyNode):
             ),
         ]
         outputs = [VARModelType.Output(display_name="model")]
-        return schema.node(cls, "Apply Source Image", inputs, outputs)
+        return schema.node(cls, "Apply Source Image (Inpaint, Edit)", inputs, outputs)
 
     @classmethod
     def execute(

@@ -48,7 +48,7 @@ class LoadVARBackbone(io.ComfyNode):
             ),
         ]
         outputs = [VARModelType.Output(display_name="model")]
-        return schema.node(cls, "Load VAR Backbone", inputs, outputs)
+        return schema.node(cls, "Load VAR Backbone (Infinity)", inputs, outputs)
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:

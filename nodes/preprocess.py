@@ -88,7 +88,7 @@ class PreprocessCondition(schema.KindNode):
         image = io.Image.Input("image", tooltip="The images.")
         inputs = [image, *_settings_inputs(), max_side]
         outputs = [io.Image.Output(tooltip="The maps.")]
-        return schema.node(cls, "Preprocess Condition", inputs, outputs)
+        return schema.node(cls, "Preprocess Condition (Canny Edge, Depth)", inputs, outputs)
 
     @classmethod
     def execute(

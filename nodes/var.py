@@ -45,7 +45,7 @@ class ApplyReferenceAttention(io.ComfyNode):
             ),
         ]
         outputs = [VARModelType.Output(display_name="model")]
-        return schema.node(cls, "Apply Reference Attention", inputs, outputs)
+        return schema.node(cls, "Apply Reference Attention (Adapter)", inputs, outputs)
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:

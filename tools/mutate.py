@@ -65,14 +65,14 @@ MUTATIONS = (
         "pipelines/control_plan.py",
         "(False, self.black)",
         "(False, self.latents[index])",
-        f"{NODES}::test_the_base_branch_reads_a_black_condition",
+        "tests/pipelines/test_generation.py::test_the_base_branch_reads_a_black_condition",
     ),
     Mutation(
         "base branch reads white",
         "pipelines/control_plan.py",
         "black = torch.zeros(",
         "black = torch.ones(",
-        f"{NODES}::test_the_base_branch_reads_a_black_condition",
+        "tests/pipelines/test_generation.py::test_the_base_branch_reads_a_black_condition",
     ),
     Mutation(
         "negative prompt",

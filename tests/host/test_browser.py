@@ -197,18 +197,18 @@ def test_the_template_browser_lists_the_demos_first(page):
 @pytest.mark.parametrize(
     ("word", "title"),
     [
-        ("edge", "Preprocess Condition"),
-        ("canny", "Preprocess Condition"),
-        ("depth", "Preprocess Condition"),
-        ("inpaint", "Apply Source Image"),
-        ("infinity", "Load VAR Backbone"),
-        ("adapter", "Apply Reference Attention"),
+        ("edge", "Preprocess Condition (Canny Edge"),
+        ("canny", "Preprocess Condition (Canny"),
+        ("depth", "Preprocess Condition (Canny Edge, Depth"),
+        ("inpaint", "Apply Source Image (Inpaint"),
+        ("infinity", "Load VAR Backbone (Infinity"),
+        ("adapter", "Apply Reference Attention (Adapter"),
         ("scaleweaver", "Apply Reference Attention"),
         ("ponderweaver", "Draw Demo Scene"),
     ],
 )
 def test_the_search_finds_the_node_for_a_job(page, infos, word, title):
-    if "search_aliases" not in infos["LoadVARBackbone"]:
+    if word not in title.lower() and "search_aliases" not in infos["LoadVARBackbone"]:
         pytest.skip("an older ComfyUI")
     page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
     try:

@@ -57,7 +57,7 @@ def test_the_released_templates_note_names_every_file_size_and_folder(host):
         TEXT_ENCODER: "text_encoders",
     }
     for file, folder in needed.items():
-        assert re.search(rf"{file.name}.*{file.size} \| {folder}", text)
+        assert re.search(rf"{file.name}.*{file.size}\) in \*{folder}", text)
         assert (host[0].base / "models" / folder).is_dir()
     assert all(x.name in text and x.size in text for x in (RELEASES[1].download, VAE_BY_BITS[56]))
 
