@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import demo
 from ..conditions.geometry import Size
 from ..conditions.kinds import parse_kinds
-from ..conditions.sets import POLICIES, Condition, ConditionSet
+from ..conditions.sets import POLICIES, Condition, ConditionSet, check_strength
 from ..files.checkpoints import read_checkpoint
 from ..models.pixelponder.control_net import STEPS, STRENGTH
 from ..models.pixelponder.loading import load_control_net
@@ -26,7 +26,9 @@ from . import options as shared
 
 # The settings of Infinity's sampler that are options here, with their defaults.
 SAMPLING = {name: getattr(Request, name) for name in ("negative", *PER_SCALE, "top_p", "speed")}
-ONLY_INFINITY = SAMPLING | {"control_strength": Control.strength}
+# The options that only one method takes, with their defaults, and each method's default strength.
+OWN_OPTIONS = {"scaleweaver": SAMPLING, "pixelponder": {"steps": STEPS}}
+STRENGTHS = {"scaleweaver": Control.strength, "pixelponder": STRENGTH}
 # The size that a model generates at, its generator, and what to record of it.
 Model = tuple[Size, Any, dict[str, Any]]
 
@@ -51,7 +53,13 @@ def add_commands(commands: Any) -> None:
     add("--no-control", action="store_true", help="measure the backbone alone, for comparison")
     add("--policy", choices=POLICIES, default="auto")
     add("--seed", type=int, default=0, help="the first image's; each next one has one more")
-    for name, default in ONLY_INFINITY.items():
+    add("--steps", type=int, default=STEPS, help=f"pixelponder: denoising steps (default {STEPS})")
+    add(
+        "--control-strength",
+        type=float,
+        help=f"default {Control.strength:g}, or {STRENGTH} on FLUX",
+    )
+    for name, default in SAMPLING.items():
         kind = per_scale if name in PER_SCALE else type(default)
         choices, about = (
             SPEEDS if name == "speed" else None,
@@ -61,6 +69,18 @@ def add_commands(commands: Any) -> None:
     add("--limit", type=int, default=5000, help="the most images to use (default 5000)")
     add("--tolerance", type=int, default=1, help="pixels within which an edge counts (default 1)")
     add("--quality", action="store_true", help="also FID, CLIP score, CLIP-IQA and MUSIQ")
+
+
+def _settle_sampling(options: argparse.Namespace) -> None:
+    """Refuse bad settings before the models load, and drop those of the other method."""
+    Request("", seed=options.seed, **{name: getattr(options, name) for name in SAMPLING})
+    if options.control_strength is None:
+        options.control_strength = STRENGTHS[options.method]
+    check_strength(options.control_strength)
+    for method in OWN_OPTIONS.keys() - {options.method}:
+        for name, default in OWN_OPTIONS[method].items():
+            if vars(options).pop(name) != default:
+                raise ValueError(f"--{name.replace('_', '-')} is a setting of {method} alone.")
 
 
 def _given(options: argparse.Namespace, maps: dict[str, Tensor]) -> ConditionSet:
@@ -84,9 +104,7 @@ def _on_infinity(options: argparse.Namespace, kinds: list[str]) -> Model:
 
 
 def _on_flux(options: argparse.Namespace) -> Model:
-    for name, default in ONLY_INFINITY.items():
-        if vars(options).pop(name) != default:
-            raise ValueError(f"--{name.replace('_', '-')} is a setting of scaleweaver alone.")
+    sampling = {"steps": options.steps, "strength": vars(options).pop("control_strength")}
     path = options.control_net or demo.resolve(options.model, demo.FLUX).with_name(demo.CONTROL_NET)
     if not path.exists():
         raise ValueError(f"There is no {path}. Name the control net with --control-net.")
@@ -96,9 +114,9 @@ def _on_flux(options: argparse.Namespace) -> Model:
 
     def generate(caption: str, maps: dict[str, Tensor], seed: int) -> Tensor:
         control = None if options.no_control else (net.to(device), _given(options, maps))
-        return parts.generate(parts.encode_text(caption), canvas, seed, device, control)
+        return parts.generate(parts.encode_text(caption), canvas, seed, device, control, **sampling)
 
-    return canvas, generate, {"control_net": path, "steps": STEPS, "strength": STRENGTH}
+    return canvas, generate, {"control_net": path} | sampling
 
 
 def run(options: argparse.Namespace) -> None:
@@ -107,10 +125,9 @@ def run(options: argparse.Namespace) -> None:
     from ..training.evaluation import Protocol, check_evaluation, evaluate
     from ..training.progress import ProgressBars
 
-    if options.limit < 1 or options.tolerance < 0:
-        raise ValueError("--limit must be 1 or more, and --tolerance 0 or more.")
-    # Refuses bad settings before the models load.
-    Request("", seed=options.seed, **{name: getattr(options, name) for name in SAMPLING})
+    if min(options.limit, options.steps) < 1 or options.tolerance < 0:
+        raise ValueError("--limit and --steps must be 1 or more, and --tolerance 0 or more.")
+    _settle_sampling(options)
     kinds, status = parse_kinds(options.kinds), ProgressBars().status
     has_depth = bool(options.depth_model)
     survey = survey_data(options.data, kinds, has_depth, status=status, limit=options.limit)

@@ -47,6 +47,7 @@ DEPTH_OF_IMAGE = {"--control-from": "depth=../scenes/0.png", "--depth-model": "d
 SOURCE = {"--source": "../scenes/0.png"}
 MASKED, STYLED = SOURCE | {"--mask": "../left.png"}, {"--style": "../scenes/0.png"}
 ON_FLUX = {"--method": "pixelponder", "--comfyui": COMFYUI}
+FEW_STEPS = ON_FLUX | {"--steps": 2}
 DATA = {"--model": "demo", "--data": "../scenes", "--kinds": "depth", "--depth-model": "demo"}
 
 # The options that each command's cases start from.
@@ -189,6 +190,8 @@ CASES = [
         ("--top-p", 0, other_image),
         ("--speed", "skip fine detail", other_image),
         ("--control-strength", 0, lambda x, usual: score(x) < score(usual) / 2),
+        ("--steps", 2, other_image, ON_FLUX),
+        ("--control-strength", 0, lambda x, usual: score(x) < score(usual) / 2, FEW_STEPS),
         ("--limit", 2, wrote("generated/", 2)),
         ("--tolerance", 0, lambda x, usual: score(x) < score(usual)),
         ("--quality", True, printed("FID")),

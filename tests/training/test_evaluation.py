@@ -12,6 +12,7 @@ from ponderweaver.demo.scenes import draw_scene
 from ponderweaver.files.images import read_image, write_image
 from ponderweaver.training.data.survey import survey_data
 from ponderweaver.training.evaluation import Protocol, evaluate
+from server import COMFYUI
 
 
 @pytest.fixture
@@ -63,14 +64,35 @@ def test_the_command_records_its_settings_and_users_text_stays_text(data, tmp_pa
     assert "| negative | `` a\\|`b` <i> `` |" in table
     settings = json.loads((tmp_path / "out/settings.json").read_text())
     assert (settings["seed"], settings["top_p"], settings["width"]) == (7, 0.97, 128)
+    assert settings["control_strength"] == 1 and "steps" not in settings
     assert settings["adapter"]["canny"].endswith("scaleweaver_canny.safetensors")
 
 
-def test_flux_refuses_infinitys_settings(data, tmp_path, capsys):
-    named = ["--data", str(data), "--out", str(tmp_path / "out"), "--method", "pixelponder"]
+@pytest.mark.parametrize(
+    ("given", "steps", "strength"), [("", 25, 0.8), ("--steps 2 --control-strength 1", 2, 1)]
+)
+def test_pixelponders_steps_and_strength_are_recorded(given, steps, strength, data, tmp_path):
+    named = ["--data", str(data), "--out", str(tmp_path / "out"), "--comfyui", str(COMFYUI)]
+    main([*f"evaluate --model demo --kinds canny --method pixelponder {given}".split(), *named])
+    settings = json.loads((tmp_path / "out/settings.json").read_text())
+    assert (settings["steps"], settings["strength"]) == (steps, strength)
+    assert not {"top_p", "control_strength"} & settings.keys()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("--method pixelponder --top-p 0.5", "--top-p is a setting of scaleweaver"),
+        ("--steps 4", "--steps is a setting of pixelponder"),
+        ("--method pixelponder --steps 0", "--steps must be 1 or more"),
+        ("--method pixelponder --control-strength nan", "must be a finite number"),
+    ],
+)
+def test_bad_sampling_settings_are_refused(given, message, data, tmp_path, capsys):
+    named = ["--data", str(data), "--out", str(tmp_path / "out"), *given.split()]
     with pytest.raises(SystemExit):
-        main(["evaluate", "--model", "demo", "--kinds", "canny", "--top-p", "0.5", *named])
-    assert "--top-p is a setting of scaleweaver" in capsys.readouterr().err
+        main(["evaluate", "--model", "demo", "--kinds", "canny", *named])
+    assert message in capsys.readouterr().err
 
 
 def test_an_enlarged_image_is_scored_at_its_maps_size():

@@ -227,6 +227,7 @@ REFUSED = [
     ("canny", "1/image.png 1/canny.png", {}, "canny.png looks like a map"),
     ("sketch", "a.png sketch/a.png", {"a.txt": "x", "sketch/a.txt": "y"}, "another caption"),
     ("lineart", "a.png", {}, "a.png has no lineart map"),
+    ("cany", "a.png", {}, "named cany, or .* derived from the images: canny, .*grey, .*depth"),
     ("canny depth", "a.png conditioning_images/a.png", {}, "does not say which kind"),
     ("canny", "a.png", {"labels.csv": "image,text\na.png,x"}, "labels.csv may hold them"),
     ("canny", "a.png b.png", table('a.png,"a cat', "b.png,a dog"), "line 2: a quote"),

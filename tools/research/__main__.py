@@ -30,7 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("part", choices=("miniature", "recipes", "speeds", "ablations"))
     add("--photos", type=Path, required=True, help="a folder that holds train and test")
     add("--model", type=Path, default=PHOTO_MODELS / demo.TRANSFORMER, help="any Infinity")
-    add("--images", type=int, default=50, help="how many unseen images to measure on")
+    add(
+        "--images",
+        type=int,
+        default=50,
+        help="unseen images to measure on; recipes uses twice this",
+    )
     add("--states", type=Path, default=Path("runs/photos"), help="the training states' folder")
     add("--length", type=float, default=1.0, help="scales every training run's steps")
     for parser in (retrain, measure):
@@ -96,7 +101,8 @@ def run_photos(options: argparse.Namespace) -> None:
         return
     study = AdapterStudy(space, options.model, options.photos, options.images)
     if options.part == "recipes":
-        recipe_study.compare_recipes(study)
+        fresh = AdapterStudy(space, options.model, options.photos, options.images, options.images)
+        recipe_study.compare_recipes(study, fresh)
     elif options.part == "speeds":
         speed_study.compare_speeds(study)
     else:

@@ -2,7 +2,6 @@
 
 import json
 import statistics
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,28 +31,39 @@ class Point(NamedTuple):
 
 
 class AdapterStudy:
-    """`photos` holds the folders `train` and `test`. A score is F1 for canny, and otherwise MSE."""
+    """`photos` holds the folders `train` and `test`. A score is F1 for canny, and otherwise MSE.
 
-    def __init__(self, space: Workspace, model: str | Path, photos: Path, count: int) -> None:
+    The unseen images are `count` of those in `test`, after the first `skip`.
+    """
+
+    def __init__(
+        self, space: Workspace, model: str | Path, photos: Path, count: int, skip: int = 0
+    ) -> None:
         self.space, self.photos, self.files = space, photos, backbone_files(model)
         self.pipeline = InfinityPipeline.load(self.files)
         canvas = self.pipeline.backbone.canvas_for((1, 1))
-        examples = survey_data(photos / "test", (), False, limit=count).examples
+        examples = survey_data(photos / "test", (), False, limit=skip + count).examples[skip:]
+        if not examples:
+            raise ValueError(f"{photos / 'test'} needs more than {skip} images. Lower --images.")
         self.captions = [example.caption for example in examples]
         self.truth = torch.cat([load_example(example, canvas, ())[0] for example in examples])
         self.maps = cache(lambda kind: make_condition(kind, self.truth))
-        self.uncontrolled = cache(lambda: self._generate(lambda _: self.pipeline))
 
-    def _generate(self, pipeline_for: Callable[[int], InfinityPipeline]) -> Tensor:
-        return torch.cat([pipeline_for(i)(x, seed=i).tensors for i, x in enumerate(self.captions)])
+    def generate(self, kind: str, adapter: Path | None, sample: int = 0) -> Tensor:
+        """Return an image for each unseen map, by default settings. Each `sample` has new seeds."""
+        images, first = [], sample * len(self.captions)
+        for index, (caption, hint) in enumerate(zip(self.captions, self.maps(kind), strict=True)):
+            pipeline = self.pipeline.with_adapter(adapter, hint) if adapter else self.pipeline
+            images.append(pipeline(caption, seed=first + index).tensors)
+        return torch.cat(images)
 
-    def generate(self, kind: str, adapter: Path) -> Tensor:
-        """Return an image for each unseen map, at the default settings."""
-        return self._generate(lambda i: self.pipeline.with_adapter(adapter, self.maps(kind)[i]))
+    def scores(self, kind: str, images: Tensor) -> list[float]:
+        """Return each image's fidelity to its unseen map."""
+        return fidelity(kind, images, self.maps(kind)).scores.tolist()
 
     def score(self, kind: str, images: Tensor) -> float:
         """Return the images' mean fidelity to the unseen maps."""
-        return statistics.fmean(fidelity(kind, images, self.maps(kind)).scores.tolist())
+        return statistics.fmean(self.scores(kind, images))
 
     def job(self, name: str, kind: str, recipe: str, steps: int, **settings: Any) -> AdapterJob:
         """Return a run as `ponderweaver train` makes it, but with whole batches in memory."""

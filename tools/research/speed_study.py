@@ -3,31 +3,21 @@
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ponderweaver import InfinityPipeline
 from ponderweaver.conditions.measures import psnr
-from ponderweaver.conditions.preprocess import fidelity
 from ponderweaver.models.precision import EIGHT_BIT
 from ponderweaver.pipelines.speed import SPEEDS
 from ponderweaver.training.report import print_table
 
 from .adapter_study import AdapterStudy
+from .gain import share_of_gain
 
 KINDS = ("canny", "grey")
 SETTINGS = [*(("fp32", speed) for speed in SPEEDS), *((name, "exact") for name in EIGHT_BIT)]
-RESAMPLES = 2000
-
-
-def gain_share(none: Tensor, exact: Tensor, own: Tensor) -> str:
-    """Return a share of exact's control gain, with its 95% paired bootstrap interval."""
-    picks = torch.randint(
-        len(own), (RESAMPLES, len(own)), generator=torch.Generator().manual_seed(0)
-    )
-    shares = (own - none)[picks].mean(1) / (exact - none)[picks].mean(1)
-    low, high = shares.quantile(torch.tensor([0.025, 0.975]))
-    return f"{(own - none).mean() / (exact - none).mean():.0%} ({low:.0%} to {high:.0%})"
 
 
 def compare_speeds(study: AdapterStudy) -> None:
@@ -49,8 +39,8 @@ def compare_speeds(study: AdapterStudy) -> None:
         cells = [*setting, psnr(images(*setting), images(*SETTINGS[0]))]
         for kind in KINDS:
             sets = images(*SETTINGS[0]), images(*SETTINGS[0], kind), images(*setting, kind)
-            scores = (fidelity(kind, x, study.maps(kind)).scores for x in sets)
-            cells += [psnr(sets[2], sets[1]), gain_share(*scores)]
+            scores = (np.array([study.scores(kind, x)]) for x in sets)
+            cells += [psnr(sets[2], sets[1]), str(share_of_gain(*scores))]
         return cells
 
     columns = [f"{kind}: {name}" for kind in KINDS for name in ("PSNR", "share of the gain")]

@@ -131,8 +131,9 @@ def _missing_maps(examples: Sequence[Example], kinds: Sequence[str], depth: bool
         if len(lacking) < len(examples):
             yield from (f"{name} has no {kind} map. {remedy}." for name in lacking)
         elif kind not in DERIVED_KINDS or (kind == "depth" and not depth):
-            other = ", or a depth model" * (kind == "depth")
-            yield f"{lacking[0]} has no {kind} map, nor has any other. {remedy}{other}."
+            derivable = f"choose a kind that is derived from the images: {', '.join(DERIVED_KINDS)}"
+            other = "a depth model" if kind == "depth" else derivable
+            yield f"{lacking[0]} has no {kind} map, nor has any other. {remedy}, or {other}."
 
 
 def _misshapen_maps(examples: Sequence[Example], sizes: Mapping[Path, Size]) -> Iterator[str]:

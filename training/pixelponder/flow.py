@@ -41,8 +41,9 @@ def euler(
     prompt: tuple[Tensor, Tensor],
     runner: ControlNetRunner | None,
     steps: int = STEPS,
+    strength: float = STRENGTH,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Sample at the nodes' default settings. Return the latent, and the shares of each step."""
+    """Sample as the nodes do by default. Return the latent, and the shares of each step."""
     left, shift = (
         torch.linspace(1, 0, steps + 1, device=noise.device),
         math.exp(SamplingDefaults.shift),
@@ -51,7 +52,7 @@ def euler(
     for index, (sigma, after) in enumerate(pairwise(shift * left / (shift * left + 1 - left))):
         step = Step(x, sigma.expand(len(x)), *prompt)
         result = (
-            runner(step, [True] * len(runner.kinds), STRENGTH, (index, steps)) if runner else None
+            runner(step, [True] * len(runner.kinds), strength, (index, steps)) if runner else None
         )
         shares += [result.shares] if result else []
         x = x + (after - sigma) * flux(step, result.residuals if result else None)
@@ -82,6 +83,8 @@ class FluxParts:
         seed: int,
         device: torch.device,
         control: tuple[ControlNet, ConditionSet] | None = None,
+        steps: int = STEPS,
+        strength: float = STRENGTH,
     ) -> Tensor:
         """Return one image."""
         cells = [side // PIXELS_PER_CELL for side in canvas]
@@ -90,4 +93,5 @@ class FluxParts:
         with torch.no_grad():
             runner = ControlNetRunner(*control, noise) if control else None
             on_device = (prompt[0].to(device), prompt[1].to(device))
-            return self.decode(euler(self.denoiser.to(device), noise, on_device, runner)[0])
+            latent, _ = euler(self.denoiser.to(device), noise, on_device, runner, steps, strength)
+            return self.decode(latent)
