@@ -55,7 +55,7 @@ def _inputs(model: InfinityPipeline, photo: Photo) -> Iterator[tuple[str, Work]]
     controls = [Control(model.with_adapter("canny").controls[0].adapter)]
 
     def route(maps: ConditionSet) -> None:
-        run = Generation(model.backbone, controls, None, None, maps, Request("a"), model.runtime)
+        run = Generation(model.backbone, controls, None, None, maps, [Request("a")], model.runtime)
         with mock.patch.object(type(model.backbone), "encode"):
             run.prepare(0, next(run.tiles(0)))
 
