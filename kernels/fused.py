@@ -27,13 +27,18 @@ def has_kitchen(dtype: torch.dtype) -> bool:
     return any(x["available"] and "rms_rope_" in x["capabilities"] for x in usable)
 
 
+def has_cublas(_: torch.dtype) -> bool:
+    """Tell whether torch was built for NVIDIA's GPUs."""
+    return torch.version.cuda is not None
+
+
 def has_triton(_: torch.dtype) -> bool:
     """Tell whether Triton is installed."""
     return importlib.util.find_spec("triton") is not None
 
 
-# In order of preference. comfy-kitchen's kernels have run on many GPUs, and the pack's on none.
-BACKENDS = {"kitchen": has_kitchen, "triton": has_triton}
+# In order of preference. The libraries' kernels have run on many GPUs, and the pack's on none.
+BACKENDS = {"kitchen": has_kitchen, "cublas": has_cublas, "triton": has_triton}
 
 
 class Fused(Generic[Arguments, Result]):

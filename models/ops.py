@@ -1,6 +1,7 @@
 """The layer classes and attention that models are built from: ComfyUI's, or plain torch's."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,16 @@ from torch import Tensor, nn
 
 from ..kernels.attention import Attention, torch_attention
 from .int8 import Int8Linear
+
+
+# Holds a linear layer's weight and bias, on an input's device and in its type.
+Fetch = Callable[[Any, Tensor], contextlib.AbstractContextManager[Any]]
+
+
+@contextlib.contextmanager
+def cast_weights(layer: nn.Linear, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yield a layer's own weight and bias, cast for an input."""
+    yield layer.weight.to(x), None if layer.bias is None else layer.bias.to(x)
 
 
 class CastLinear(nn.Linear):
@@ -49,8 +60,8 @@ def no_prefetch(groups: Sequence[list[nn.Module]], device: torch.device) -> Iter
 class Ops:
     """Layer classes and attention.
 
-    A host's layers may keep their weights elsewhere until they run, so models call them and never
-    read their weights.
+    A host's layers may keep their weights elsewhere until they run, so models call them, or
+    `fetch` their weights.
     """
 
     linear: Callable[..., nn.Module] = CastLinear
@@ -59,6 +70,7 @@ class Ops:
     prefetch: Prefetch = no_prefetch
     conv_transpose: Callable[..., nn.Module] = CastConvTranspose2d
     int8_linear: type[Int8Linear] = Int8Linear
+    fetch: Fetch = cast_weights
 
 
 TORCH_OPS = Ops()

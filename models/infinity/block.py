@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...kernels.attention import split_heads
+from ...kernels.linear import linear_gelu
 from ...kernels.norms import residual_norm
 from ...kernels.rotary import attention_inputs
 from ..int8 import Int8Linear
@@ -142,13 +143,18 @@ class FeedForward(nn.Module):
 
     def __init__(self, width: int, hidden: int, ops: Ops) -> None:
         super().__init__()
+        self.fetch = ops.fetch
         self.fc1 = ops.linear(width, hidden)
         self.fc2 = ops.linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.fc2, Int8Linear):
             return self.fc2(self.fc1(x), "gelu_tanh")
-        return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+        if not isinstance(self.fc1, nn.Linear):  # LoRA has wrapped it.
+            return self.fc2(F.gelu(self.fc1(x), approximate="tanh"))
+        with self.fetch(self.fc1, x) as (weight, bias):
+            hidden = linear_gelu(x, weight, bias)
+        return self.fc2(hidden)
 
 
 class Block(nn.Module):

@@ -66,20 +66,27 @@ def _prefetch(groups: Sequence[list[nn.Module]], device: torch.device) -> Iterat
     host.prefetch_queue_pop(queue, device, None)
 
 
+@contextlib.contextmanager
+def _fetch(
+    layer: nn.Module, x: Tensor, dtype: torch.dtype | None = None
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yield a layer's weight and bias, from wherever the host keeps them."""
+    types = {"dtype": dtype or x.dtype, "bias_dtype": x.dtype}
+    state = comfy.ops.cast_bias_weight(layer, device=x.device, offloadable=True, **types)
+    try:
+        yield state[:2]
+    finally:
+        comfy.ops.uncast_bias_weight(layer, *state)
+
+
 class _Int8Linear(Int8Linear, comfy.ops.CastWeightBiasOp):
     """An 8-bit layer that the host can offload and stream, as it does its own."""
 
     comfy_cast_weights = True
 
-    @contextlib.contextmanager
-    def fetched(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield the weight and the bias, from wherever the host keeps them."""
-        types = {"dtype": torch.int8, "bias_dtype": x.dtype}
-        state = comfy.ops.cast_bias_weight(self, device=x.device, offloadable=True, **types)
-        try:
-            yield state[:2]
-        finally:
-            comfy.ops.uncast_bias_weight(self, *state)
+    def fetched(self, x: Tensor) -> Any:
+        """Hold the weight and the bias on an input's device."""
+        return _fetch(self, x, torch.int8)
 
 
 OPS = Ops(
@@ -89,6 +96,7 @@ OPS = Ops(
     _prefetch if importlib.util.find_spec("comfy.model_prefetch") else no_prefetch,
     comfy.ops.manual_cast.ConvTranspose2d,
     _Int8Linear,
+    _fetch,
 )
 
 

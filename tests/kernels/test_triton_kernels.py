@@ -48,5 +48,6 @@ def test_kernels_compile_at_the_released_widths(capability, dtype, monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", compile_instead)
     shapes, images = [(2, 4, 16, 128), (2, 4, 28, 128)], [(1, 128, 8, 8, 32), (1, 512, 8, 8, 32)]
     for _, fused, arguments in kernel_cases(dtype, "cpu", shapes, images):
-        fused.kernel("triton")(*arguments)
+        if kernel := fused.kernel("triton"):
+            kernel(*arguments)
     assert len(set(built)) == 4

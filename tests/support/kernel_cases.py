@@ -4,6 +4,7 @@ import json
 
 import torch
 
+from ponderweaver.kernels.linear import linear_gelu
 from ponderweaver.kernels.norms import group_norm_silu, residual_norm
 from ponderweaver.kernels.rotary import attention_inputs, rope_frequencies
 
@@ -35,6 +36,8 @@ def kernel_cases(dtype, device, shapes=ODD_SHAPES, images=ODD_IMAGES):
         bias[1], gain[::2] = 0, 1
         arguments = (random(rows, tokens, 3 * width, dtype=dtype), bias, gain, table, kv)
         yield f"attention_inputs {tuple(kv.shape)}", attention_inputs, arguments
+        weight, bias = random(96, width, dtype=dtype) / width**0.5, random(96, dtype=dtype)
+        yield f"linear_gelu {tuple(update.shape)}", linear_gelu, (update, weight, bias)
     for *shape, groups in images:
         x = (5 + random(*shape)).to(dtype, memory_format=torch.channels_last)
         weight, bias = random(2, shape[1], dtype=dtype)

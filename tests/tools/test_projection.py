@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from instruments import META, on_meta
+from ponderweaver.kernels.linear import linear_gelu
 from ponderweaver.kernels.norms import residual_norm
 from ponderweaver.models.int8 import Int8Linear
 from projection import GPU, RESERVED_BYTES, TRANSFER_RATE, Counts, ProjectedRuntime, project
@@ -55,6 +56,17 @@ def test_a_fused_function_is_one_kernel_only_with_triton():
     assert fused.counts.traffic == 6400 * (4 + 2) + 64 * 4
     assert fused.peak_bytes == 6400 * 2 < plain.peak_bytes
     assert (fused.launch_seconds, plain.launch_seconds) == (25e-6, 15e-6)
+
+
+@torch.no_grad()
+def test_an_epilogue_saves_a_launch_and_none_of_the_product():
+    arguments = empty(1, 100, 64), empty(32, 64), empty(32)
+    fused, plain = (
+        project(lambda: linear_gelu(*arguments), backends).counts
+        for backends in (["cublas"], ["triton"])
+    )
+    assert (fused.launches, plain.launches) == (1, 2)
+    assert fused.flops == plain.flops == 2 * 100 * 64 * 32
 
 
 @pytest.mark.parametrize(("memory", "uploads", "downloads"), [(SLOW.memory, 3, 2), (1e12, 2, 0)])

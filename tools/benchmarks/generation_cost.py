@@ -31,13 +31,14 @@ class Row(NamedTuple):
     precision: str = "bf16"
 
 
+NO_TRITON = ("kitchen", "cublas")
 ADAPTER: Any = {"conditions": 1, "new_prompt": False}
 ROWS = {
-    "exact, torch alone": Row(backends=()),
-    "exact, no Triton": Row(backends=["kitchen"]),
+    "exact, torch alone": Row(backends=["cublas"]),
+    "exact, no Triton": Row(backends=NO_TRITON),
     **{speed: Row(Case(speed=speed)) for speed in SPEEDS},
     **{f"{speed}, int8": Row(Case(speed=speed), precision="int8") for speed in ("exact", "sparse")},
-    "skip fine detail, int8, no Triton": Row(Case(speed="skip fine detail"), ["kitchen"], "int8"),
+    "skip fine detail, int8, no Triton": Row(Case(speed="skip fine detail"), NO_TRITON, "int8"),
     "one adapter": Row(Case(**ADAPTER, image_guidance=1.0)),
     "one adapter, sparse": Row(Case(**ADAPTER, image_guidance=1.0, speed="sparse")),
     "one adapter, three-way guidance": Row(Case(**ADAPTER)),

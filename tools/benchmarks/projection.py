@@ -188,7 +188,7 @@ def _operation(function: Any, arguments: Any, options: Any, result: Any) -> Oper
     reshapes = kind is aten._unsafe_view or torch.Tag.inplace_view in function.tags
     if function.is_view or reshapes or kind in ALLOCATIONS:
         return None
-    formula = flop_registry.get(kind)
+    formula = flop_registry.get(aten.addmm if kind is aten._addmm_activation else kind)
     flops = formula(*arguments, **options, out_val=result) if formula else 0
     read = inputs[1:] if kind in OVERWRITING else inputs
     read = outputs if kind in GATHERS else read
@@ -222,13 +222,14 @@ class _Recorder(TorchDispatchMode):
             yield
 
     def _fused(self, fused: Fused[..., Any], *arguments: Any) -> Any:
-        """A Triton kernel is one pass over its arguments and results. comfy-kitchen's is run."""
+        """A Triton kernel is one pass over its arguments and results. A library's is run."""
         usable = self.backends if arguments[0].is_meta and not torch.is_grad_enabled() else ()
-        if "kitchen" in usable and (kernel := fused.kernel("kitchen")):
+        backend = next((x for x in usable if fused.kernel(x)), None)
+        if backend and backend != "triton" and (kernel := fused.kernel(backend)):
             return kernel(*arguments)
         first, peak = len(self.operations), self.meta.peak
         result = fused.definition(*arguments)
-        if "triton" in usable:
+        if backend:
             touched = {id(x): x for x in _tensors((arguments, result))}
             self.operations[first:] = [Operation(traffic=_traffic(touched.values()))]
             self.meta.peak, self.used_triton = max(peak, self.meta.held), True
