@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -23,11 +22,15 @@ from ..pipelines.request import PER_SCALE, Request, parse_per_scale
 from ..pipelines.runtime import choose_device
 from ..pipelines.speed import SPEEDS
 from . import options as shared
+from .options import user_path
 
 # The settings of Infinity's sampler that are options here, with their defaults.
 SAMPLING = {name: getattr(Request, name) for name in ("negative", *PER_SCALE, "top_p", "speed")}
 # The options that only one method takes, with their defaults, and each method's default strength.
-OWN_OPTIONS = {"scaleweaver": SAMPLING, "pixelponder": {"steps": STEPS}}
+OWN_OPTIONS: dict[str, dict[str, Any]] = {
+    "scaleweaver": SAMPLING | {"adapter": []},
+    "pixelponder": {"steps": STEPS, "control_net": None},
+}
 STRENGTHS = {"scaleweaver": Control.strength, "pixelponder": STRENGTH}
 # The size that a model generates at, its generator, and what to record of it.
 Model = tuple[Size, Any, dict[str, Any]]
@@ -47,9 +50,20 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=run)
     shared.add_data_options(parser)
     add = parser.add_argument
-    add("--out", required=True, type=Path, help="a new folder for the table, sheet and images")
-    add("--adapter", type=Path, action="append", default=[], help="default: found near the model")
-    add("--control-net", type=Path, help="pixelponder; the demo has its own")
+    add(
+        "--out",
+        required=True,
+        type=user_path,
+        help="a new folder for the table, sheet and images",
+    )
+    add(
+        "--adapter",
+        type=user_path,
+        action="append",
+        default=[],
+        help="default: found near the model",
+    )
+    add("--control-net", type=user_path, help="pixelponder; the demo has its own")
     add("--no-control", action="store_true", help="measure the backbone alone, for comparison")
     add("--policy", choices=POLICIES, default="auto")
     add("--seed", type=int, default=0, help="the first image's; each next one has one more")

@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image
 
-from ..conditions.kinds import KINDS, parse_kinds
+from ..conditions.kinds import KINDS, parse_kind
 from ..conditions.maps import INVERSIONS, logger
-from ..files.export import export_image, holds_alpha, read_profile
+from ..files.export import export_image, holds_alpha, holds_profile, read_metadata
 from ..models.precision import PRECISIONS
 from ..pipelines.control import Control
 from ..pipelines.infinity import InfinityPipeline
@@ -18,6 +18,7 @@ from ..pipelines.source import Source
 from ..pipelines.speed import SPEEDS
 from ..pipelines.style import Style
 from . import options as shared
+from .options import user_path
 
 SOURCE_SETTINGS = {
     "strength": "with no mask or source prompt: the share of scales to generate anew",
@@ -33,7 +34,10 @@ def _control(text: str) -> tuple[str, Path]:
     kind, _, file = text.partition("=")
     if not kind or not file:
         raise argparse.ArgumentTypeError(f"want KIND=FILE, with a KIND such as {', '.join(KINDS)}")
-    return parse_kinds(kind)[0], Path(file).expanduser()
+    try:
+        return parse_kind(kind), user_path(file)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def add_commands(commands: Any) -> None:
@@ -43,7 +47,12 @@ def add_commands(commands: Any) -> None:
     shared.add_model_options(parser)
     add = parser.add_argument
     add("--prompt", required=True)
-    add("--out", required=True, type=Path, help="an image file; a batch is numbered from NAME_0")
+    add(
+        "--out",
+        required=True,
+        type=user_path,
+        help="an image file; a batch is numbered from NAME_0",
+    )
     add("--negative", default="")
     add("--seed", type=int, default=0)
     add("--control", type=_control, action="append", default=[], metavar="KIND=FILE", help="a map")
@@ -57,15 +66,25 @@ def add_commands(commands: Any) -> None:
     )
     add("--invert", choices=INVERSIONS, default="auto", help="maps' dark and light; auto: drawings")
     add("--depth-model", help="for --control-from depth: a Depth Anything folder, or 'demo'")
-    add("--adapter", type=Path, action="append", default=[], help="default: found near the model")
+    add(
+        "--adapter",
+        type=user_path,
+        action="append",
+        default=[],
+        help="default: found near the model",
+    )
     add("--control-strength", type=float, default=Control.strength)
-    add("--source", type=Path, help="an image to vary or edit")
-    add("--mask", type=Path, help="what to change: white, or painted in the mask editor")
+    add("--source", type=user_path, help="an image to vary or edit")
+    add("--mask", type=user_path, help="what to change: white, or painted in the mask editor")
     add("--source-prompt", default="", help="describes the source, for a prompt edit")
     for name, meaning in SOURCE_SETTINGS.items():
         flag, default = "--" + name.replace("_", "-"), getattr(Source, name)
         add(flag, type=type(default), default=default, help=f"{meaning} (default {default})")
-    add("--style", type=Path, help="a reference image, whose colours and look the output takes")
+    add(
+        "--style",
+        type=user_path,
+        help="a reference image, whose colours and look the output takes",
+    )
     add("--style-strength", type=float, default=Style.strength, help="0 is off (default 1)")
     add("--free-layout", action="store_true", help="let a style move outlines, as published")
     add("--width", type=int, default=0, help="default: the source's or a map's; not with --mask")
@@ -112,6 +131,12 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError("--mask and --source-prompt need --source.")
     if not options.style and (options.style_strength != Style.strength or options.free_layout):
         raise ValueError("--style-strength and --free-layout need --style.")
+    if not options.source:
+        unused = {name: getattr(Source, name) for name in SOURCE_SETTINGS}
+        shared.warn_if_given(options, unused, "there is no --source")
+    if not hints:
+        unused = {"control_strength": Control.strength, "invert": "auto", "depth_model": None}
+        shared.warn_if_given(options, unused, "there is no --control")
 
     files, depth = shared.model_files(options), shared.load_depth(options)
     adapters = [find_adapter(kind, options.adapter, files.transformer) for kind, _ in hints]
@@ -126,11 +151,11 @@ def run(options: argparse.Namespace) -> None:
             invert=options.invert,
             preprocess=index >= len(options.control) and make,
         )
-    profile = None
+    metadata: dict[str, Any] = {}
     if options.source:
         edit = {name: getattr(options, name) for name in ("mask", *SOURCE_SETTINGS)}
         pipeline = pipeline.with_source(options.source, prompt=options.source_prompt, **edit)
-        profile = read_profile(options.source)
+        metadata = read_metadata(options.source)
     if options.style:
         pipeline = pipeline.with_style(
             options.style, strength=options.style_strength, keep_layout=not options.free_layout
@@ -138,6 +163,8 @@ def run(options: argparse.Namespace) -> None:
     images = pipeline(**settings).tensors
     if images.shape[1] > 3 and not holds_alpha(options.out):
         logger.warning("%s cannot hold the source's transparency, which turns black.", options.out)
+    if "icc_profile" in metadata and not holds_profile(options.out):
+        logger.warning("%s cannot hold the source's colour profile. PNG can.", options.out)
     for image, target in zip(images, targets, strict=True):
-        export_image(target, image, profile)
+        export_image(target, image, metadata)
         print(target)

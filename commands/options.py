@@ -1,10 +1,12 @@
 """Options that several commands share, and what they load."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import demo
+from ..conditions.maps import logger
 from ..models.depth import DepthEstimator
 from ..models.infinity.schedule import BUDGETS
 from ..nodes.host.standalone import use_comfyui
@@ -19,12 +21,30 @@ if TYPE_CHECKING:
 METHODS = ("scaleweaver", "pixelponder")
 
 
+def user_path(text: str) -> Path:
+    """Read a path. Windows' shells leave `~` as it is."""
+    return Path(text).expanduser()
+
+
+def warn_if_given(options: argparse.Namespace, defaults: Mapping[str, Any], reason: str) -> None:
+    """Report each of some options that is off its default, and has no effect."""
+    for name, default in defaults.items():
+        if getattr(options, name) != default:
+            logger.warning("The setting %s is ignored: %s.", name, reason)
+
+
 def add_model_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """Add the options that name a backbone's files."""
     add = parser.add_argument
     add("--model", required=required, help=f"'{demo.NAME}', or the backbone's file or shard folder")
-    add("--vae", type=Path, help="default: found beside the model")
-    add("--text-encoder", type=Path, action="append", default=[], help="default: found likewise")
+    add("--vae", type=user_path, help="default: found beside the model")
+    add(
+        "--text-encoder",
+        type=user_path,
+        action="append",
+        default=[],
+        help="default: found likewise",
+    )
     add("--download", action="store_true", help="fetch the released files that are missing")
     add("--budget", choices=[AUTO, *BUDGETS], default=AUTO, help="pixels it was trained at")
 
@@ -34,10 +54,12 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add = parser.add_argument
     add("--method", choices=METHODS, default=METHODS[0])
-    add("--data", required=True, type=Path, help="a folder, a table, COCO captions or prompts")
+    add("--data", required=True, type=user_path, help="a folder, a table, COCO captions or prompts")
     add("--kinds", required=True, help="the conditions, such as canny or canny,depth")
     add("--depth-model", help=f"a Depth Anything folder, or '{demo.NAME}'")
-    add("--comfyui", type=Path, help="pixelponder: the ComfyUI checkout whose FLUX is borrowed")
+    add(
+        "--comfyui", type=user_path, help="pixelponder: the ComfyUI checkout whose FLUX is borrowed"
+    )
     add("--low-memory", action="store_true", help="keep the backbone in fp8, for 12 GB GPUs")
 
 
@@ -52,8 +74,8 @@ def load_flux(options: argparse.Namespace) -> "FluxParts":
     use_comfyui(options.comfyui)
     from ..nodes.host.flux_parts import flux_parts_from_files
 
-    path = demo.resolve(options.model, demo.FLUX)
-    return flux_parts_from_files(path, options.text_encoder, options.vae, options.low_memory)
+    file = demo.resolve(options.model, demo.FLUX)
+    return flux_parts_from_files(file, options.text_encoder, options.vae, options.low_memory)
 
 
 def load_depth(options: argparse.Namespace) -> DepthEstimator | None:

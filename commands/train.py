@@ -2,19 +2,24 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from ..conditions.kinds import parse_kinds
 from ..conditions.sets import PATCH_SIZES
 from ..training.recipe import ADAPTER_RECIPES, Recipe
 from . import options as shared
+from .options import user_path
 
 SETTINGS = (
     *("data", "out", "cache", "depth_model", "start_from", "steps", "hours", "batch_size"),
     *("micro_batch", "learning_rate", "seed", "save_every", "rank", "blocks", "patch_size"),
     "zero_output",
 )
+# The options that only one method takes, with their defaults.
+OWN_OPTIONS: dict[str, dict[str, Any]] = {
+    "scaleweaver": {"recipe": "auto", "blocks": None},
+    "pixelponder": {"selector_width": 0, "patch_size": None, "zero_output": None},
+}
 
 
 def add_commands(commands: Any) -> None:
@@ -23,17 +28,22 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=run)
     shared.add_data_options(parser)
     add = parser.add_argument
-    add("--out", required=True, type=Path, help="the .safetensors to make; state goes in NAME.run")
+    add(
+        "--out",
+        required=True,
+        type=user_path,
+        help="the .safetensors to make; state goes in NAME.run",
+    )
     add("--plan", action="store_true", help="tell what was found and is needed, and train nothing")
     add("--hours", type=float, help="fit the whole schedule into this time")
-    add("--from", type=Path, dest="start_from", metavar="FILE", help="start from this model")
+    add("--from", type=user_path, dest="start_from", metavar="FILE", help="start from this model")
     add(
         "--recipe",
         choices=["auto", *ADAPTER_RECIPES],
         default="auto",
         help="scaleweaver; auto is overnight, or paper if --learning-rate is given",
     )
-    add("--cache", type=Path, help="for latents and text features (default: in NAME.run)")
+    add("--cache", type=user_path, help="for latents and text features (default: in NAME.run)")
     add("--steps", type=int, help="default, as for the next three: the recipe's, or the run's own")
     add("--batch-size", type=int, help="images per step, over all processes")
     add("--learning-rate", type=float)
@@ -67,6 +77,8 @@ def run(options: argparse.Namespace) -> None:
     from ..training.progress import ProgressBars
     from ..training.scaleweaver.job import AdapterJob
 
+    for other in OWN_OPTIONS.keys() - {options.method}:
+        shared.warn_if_given(options, OWN_OPTIONS[other], f"it is for {other}")
     kinds, bars = parse_kinds(options.kinds), ProgressBars()
     job = job_beside(**{name: x for name in SETTINGS if (x := getattr(options, name)) is not None})
     method: PonderJob | AdapterJob
@@ -77,6 +89,7 @@ def run(options: argparse.Namespace) -> None:
         files = shared.model_files(options)
         method = AdapterJob(files, kinds, job, options.recipe, options.low_memory)
     if options.plan:
+        job.run_folder.check_output()
         plan = method.plan(job.survey(kinds, bars.status, writes=False))
         PartialState().print(plan.describe(), json.dumps(plan.summary()), sep="\n")
     else:

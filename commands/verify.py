@@ -26,6 +26,7 @@ from ..pipelines.infinity import InfinityPipeline
 from ..pipelines.runtime import Runtime, choose_device
 from ..training.scaleweaver.loss import teacher_forced_logits
 from . import options as shared
+from .options import user_path
 from .speed_report import print_speeds
 
 PACKAGES = ("torch", "transformers", "safetensors", "triton", "comfy-kitchen")
@@ -41,9 +42,11 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("verify", help="check model files, and print a report")
     parser.set_defaults(run=run)
     shared.add_model_options(parser, required=False)
-    parser.add_argument("--control-net", type=Path, help="a PixelPonder checkpoint")
+    parser.add_argument("--control-net", type=user_path, help="a PixelPonder checkpoint")
     parser.add_argument("--precision", choices=PRECISIONS, default="auto")
-    parser.add_argument("--out", type=Path, help="a PNG: test scene, its round trip, a generation")
+    parser.add_argument(
+        "--out", type=user_path, help="a PNG: test scene, its round trip, a generation"
+    )
     parser.add_argument("--speed", action="store_true", help="also time each preset and precision")
 
 
@@ -143,7 +146,9 @@ def run(options: argparse.Namespace) -> None:
             # The report is meant to be posted, so it leaves out the user's home folder.
             print("FAIL", str(error).replace(str(Path.home()), "~"))
             failed = True
-    if options.speed and not failed:
+    if options.speed and failed:
+        print("The speeds are not timed, since a check failed.")
+    elif options.speed:
         print_speeds(shared.model_files(options), options.precision)
     if failed:
         raise SystemExit(1)

@@ -11,6 +11,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from .canny import canny_edges
+from .geometry import resize
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -41,9 +42,8 @@ def grey(images: Tensor) -> Tensor:
 def palette(images: Tensor, cells: float = 8) -> Tensor:
     """Return flat blocks of colour, `cells` of them along the short side."""
     size = images.shape[-2:]
-    grid = [max(1, round(side * cells / min(size))) for side in size]
-    small = F.interpolate(images, grid, mode="bicubic", antialias=True).clamp(0, 1)
-    return F.interpolate(small, size, mode="nearest-exact")
+    rows, columns = (max(1, round(side * cells / min(size))) for side in size)
+    return F.interpolate(resize(images, (rows, columns)), size, mode="nearest-exact")
 
 
 def soft_edges(images: Tensor, softness: float = 1) -> Tensor:

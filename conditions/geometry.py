@@ -13,11 +13,17 @@ Size = tuple[int, int]
 Resizer = Callable[[Tensor, Size], Tensor]
 
 
+def interpolate(image: Tensor, size: Size, mode: str = "bicubic") -> Tensor:
+    """Resize with antialiasing. The result may overshoot."""
+    # torch's antialiasing gives wrong values for an output that is one pixel wide.
+    if size[1] == 1 < size[0]:
+        return interpolate(image.mT, (1, size[0]), mode).mT
+    return F.interpolate(image, size, mode=mode, antialias=True)
+
+
 def resize(image: Tensor, size: Size) -> Tensor:
     """Resize smoothly."""
-    if image.shape[-2:] == size:
-        return image
-    return F.interpolate(image, size, mode="bicubic", antialias=True).clamp(0, 1)
+    return image if image.shape[-2:] == size else interpolate(image, size).clamp(0, 1)
 
 
 def stretch(mask: Tensor, image: Tensor) -> Tensor:
@@ -31,9 +37,13 @@ def stretch(mask: Tensor, image: Tensor) -> Tensor:
 
 def resize_mask(mask: Tensor, size: Size) -> Tensor:
     """Resize without ringing, so that what is unpainted stays exactly zero."""
-    if mask.shape[-2:] == size:
-        return mask
-    return F.interpolate(mask, size, mode="bilinear", antialias=True).clamp(0, 1)
+    return mask if mask.shape[-2:] == size else interpolate(mask, size, "bilinear").clamp(0, 1)
+
+
+def cover(mask: Tensor, size: Size) -> Tensor:
+    """Stretch a mask to a size. Enlarging repeats its pixels, so that it does not spread."""
+    mask = resize_mask(mask, (min(mask.shape[2], size[0]), min(mask.shape[3], size[1])))
+    return mask if mask.shape[-2:] == size else F.interpolate(mask, size, mode="nearest-exact")
 
 
 def _inside(shape: Size, bounds: Size) -> Size:

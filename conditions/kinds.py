@@ -66,3 +66,11 @@ def parse_kinds(text: str) -> list[str]:
     if not names or not all(re.fullmatch(r"\w[\w-]{0,39}", name) for name in names):
         raise ValueError(f"Cannot read {text!r} as kinds, such as {', '.join(KINDS)}.")
     return list(dict.fromkeys(ALIASES.get(name, name) for name in names))
+
+
+def parse_kind(text: str) -> str:
+    """Read one kind."""
+    kind, *others = parse_kinds(text)
+    if others:
+        raise ValueError(f"{text!r} names several kinds. Give one, such as {', '.join(KINDS)}.")
+    return kind

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ..files.images import ImageLike, as_pixels, clean_image, clean_mask, name_of, split_alpha
 from . import lines
-from .kinds import kind_named, parse_kinds
+from .kinds import kind_named, parse_kind
 from .preprocess import make_condition
 from .selection import BLACK
 from .sets import Condition, Preprocessor
 
 INVERSIONS = ("auto", "yes", "no")
+# Fainter parts of a mask are taken for noise, such as a JPEG's.
+FAINT = 0.02
 
 logger = logging.getLogger("ponderweaver")
 
@@ -60,8 +62,16 @@ def painted_mask(image: Tensor, name: str) -> Tensor:
     brightness = colours[:, :1] if image.shape[1] < 3 else colours.amax(1, keepdim=True)
     if alpha is not None:
         darkest, brightest = colours[0][:, alpha[0, 0] >= alpha.max() / 2].aminmax(dim=1)
-        is_brush = (brightest - darkest).max() < 0.1 and brightest.max() > 0.5
-        return alpha * brightness if is_brush else 1 - alpha
+        if (brightest - darkest).max() >= 0.1:
+            return 1 - alpha
+        if brightest.max() > 0.5:
+            return alpha * brightness
+        if alpha.max() > 0 and alpha.mean() < 0.5:
+            raise ValueError(
+                f"{name} is dark paint on a mostly transparent layer, so either part may be the "
+                "mask. Save it as white on black."
+            )
+        return 1 - alpha
     if _colour_share(colours) > 0.2:
         raise ValueError(
             f"{name} is a colour image with no transparent part, so nothing marks what to change. "
@@ -92,16 +102,22 @@ def load_map(kind: str, image: ImageLike, invert: str, is_photograph: bool = Fal
     return loaded
 
 
+def _binary(mask: Tensor) -> Tensor:
+    """Read integers of only 0 and 1, as a segmentation's labels are, as black and white."""
+    is_labels = not mask.is_floating_point() and mask.cpu().numpy().max(initial=0) == 1
+    return mask.bool() if is_labels else mask
+
+
 def load_mask(mask: ImageLike | None, if_empty: str = "the map has no effect") -> Tensor | None:
     """Return any form of mask as (batch, 1, height, width). Warn if it is empty."""
     if mask is None:
         return None
     if isinstance(mask, Tensor):
-        loaded = clean_mask(mask)
+        loaded = clean_mask(_binary(mask))
     else:
-        each = [painted_mask(x, name_of(mask, "mask")) for x in as_pixels(mask).split(1)]
+        each = [painted_mask(_binary(x), name_of(mask, "mask")) for x in as_pixels(mask).split(1)]
         loaded = each[0] if len(each) == 1 else torch.cat(each)
-    if not loaded.amax():
+    if loaded.amax() <= FAINT:
         logger.warning(
             "The mask is empty, so %s. Load Image gives an empty mask until you paint one in the "
             "mask editor. Paint it, or leave the mask out.",
@@ -123,7 +139,7 @@ def load_condition(
 
     With `preprocess`, `image` is a photograph, and the map is made from it at the model's size.
     """
-    (kind,) = parse_kinds(kind)
+    kind = parse_kind(kind)
     make = partial(make_condition, kind) if preprocess is True else preprocess or None
     hint = load_map(kind, image, invert, bool(make))
     return Condition(kind, hint, mask=load_mask(mask), preprocessor=make, **settings)

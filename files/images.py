@@ -39,6 +39,13 @@ ImageLike = OneImage | Sequence[OneImage]
 def _unit_range(x: Tensor, name: str, is_mask: bool = False) -> Tensor:
     if not x.numel():
         raise ValueError(f"The {name} is empty: its shape is {tuple(x.shape)}.")
+    if x.dtype in (torch.int32, torch.int64):  # NumPy's and torch's types for plain integers.
+        if x.min() < 0 or x.max() > 255:
+            raise ValueError(
+                f"The {name} holds {x.dtype} values outside 0..255, so its white is unknown. "
+                "Give it as uint8, as uint16, or as floating point from 0 to 1."
+            )
+        x = x.byte()
     if not x.is_floating_point() and x.dtype != torch.bool:
         scaled = x.cpu().float().div_(torch.iinfo(x.dtype).max)
         return scaled.clamp_min_(0) if x.dtype.is_signed else scaled
@@ -164,7 +171,9 @@ def checked_size(path: Path) -> tuple[int, int]:
 def as_pixels(image: ImageLike, name: str = "image") -> Tensor:
     """Return any form of image as (batch, channels, height, width), with its alpha."""
     if isinstance(image, str | Path):
-        return read_pixels(Path(image).expanduser())
+        if not (path := Path(image).expanduser()).exists():
+            raise FileNotFoundError(f"There is no file {path}.")
+        return read_pixels(path)
     if isinstance(image, Image.Image):
         return pixels_of(_upright(image), name)
     if isinstance(image, np.ndarray):

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from ..kernels.attention import Attention, torch_attention
 from .int8 import Int8Linear
 
-
 # Holds a linear layer's weight and bias, on an input's device and in its type.
 Fetch = Callable[[Any, Tensor], contextlib.AbstractContextManager[Any]]
 

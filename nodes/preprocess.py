@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import demo
 from ..conditions.filters import default_settings
 from ..conditions.geometry import resize
-from ..conditions.kinds import parse_kinds
+from ..conditions.kinds import parse_kind
 from ..conditions.maps import load_condition
 from ..conditions.preprocess import DERIVED_KINDS, Estimator, fidelity, make_condition, size_within
 from ..models.depth import RELEASE, DepthEstimator
@@ -94,7 +94,7 @@ class PreprocessCondition(schema.KindNode):
     def execute(
         cls, image: Tensor, kind: str, depth_model: str, max_side: int = 0, **settings: Any
     ) -> io.NodeOutput:
-        (kind,), images = parse_kinds(kind), tensors.from_image(image)
+        kind, images = parse_kind(kind), tensors.from_image(image)
         make = partial(make_condition, kind, settings=settings, depth=depth_estimator(depth_model))
         maps = tensors.to_image(make(resize(images, size_within(images, max_side))))
         # The depth model works at its own size, whatever the image's.

@@ -22,6 +22,7 @@ RENAMED = {
     "guidance_scale": "text_guidance",
     "num_images_per_prompt": "batch",
     "num_inference_steps": "speed",
+    "lr": "learning_rate",
     "generator": "seed",
     "output_type": "the result's images or tensors",
     "image": "with_source or with_adapter",

@@ -28,7 +28,7 @@ class ControlPlan:
     """Routes tokens to conditions, with scale in the role of time.
 
     `shares` holds, per scale, each condition's share of each token, and `gains` that times
-    its strength.
+    its strength. `image_guidance` has a value for each scale that runs.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class ControlPlan:
         pairings: Sequence[Pairing],
         settings: ConditionSet,
         frame: Frame,
-        with_black: bool,
+        image_guidance: Sequence[float],
         runtime: Runtime,
     ) -> None:
         check_policy(settings)
@@ -57,9 +57,12 @@ class ControlPlan:
             for shares, moment in zip(self.shares, moments, strict=True)
         ]
         router.warn_of_cropping()
+        running, with_black = len(image_guidance), any(gamma != 1 for gamma in image_guidance)
+        scale = f"scale of the model's {len(grids)}"
+        scale += " that this speed runs" * (running < len(grids))
         for index, condition in enumerate(conditions):
-            if not any(moment.active[index] for moment in moments):
-                warn_of_empty_range(condition, f"scale of the model's {len(grids)}")
+            if not any(moment.active[index] for moment in moments[:running]):
+                warn_of_empty_range(condition, scale)
         used = [index for index in router.order if any(s[index].any() for s in self.shares)]
         self.controls = {index: pairings[index].control for index in used}
         self.hints = router.hints

@@ -10,9 +10,8 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..conditions.geometry import Box, Size
+from ..conditions.maps import FAINT
 
-# Fainter parts of a mask are taken for noise, such as a JPEG's.
-FAINT = 0.02
 # Each region costs a generation. Past this many, the nearest ones share a crop.
 MAX_REGIONS = 8
 # The context on each side of a region, unless one is set, as a share of its longer side.

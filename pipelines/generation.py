@@ -28,7 +28,7 @@ from .sampling import ScalePredictor, sample
 from .scale_selection import scale_selection
 from .source import Source
 from .sparsity import Sparsity
-from .speed import PUBLISHED_SCALES, SPEEDS
+from .speed import PUBLISHED_SCALES, preset_for
 from .stitching import changed_cells
 from .style import Style, StyleShift
 from .tiles import Tile, source_tiles
@@ -112,10 +112,12 @@ class Generation:
         batches += (source.batches if source else []) + ([style.image] if style else [])
         self.count = batch_count(batches, request.batch * len(requests))
         self.size = self._output_size()
-        check_output(self.size, self.count)
+        check_output(self.size, self.count, bool(source and source.image.shape[2:] == self.size))
 
         self.scales = len(backbone.quantiser(self.size).schedule)
-        self.text_guidance, self.image_guidance = SPEEDS[request.speed].apply(
+        forced = source.forced_scales(self.scales) if source else 0
+        self.preset = preset_for(request.speed, self.scales, int(forced))
+        self.text_guidance, self.image_guidance = self.preset.apply(
             per_scale(request.text_guidance, self.scales, "text_guidance"),
             per_scale(request.image_guidance, self.scales, "image_guidance"),
         )
@@ -147,6 +149,8 @@ class Generation:
         for job, latent in zip(jobs, latents, strict=True):
             image, done = output[job.number : job.number + 1, :3], done + 1
             self.finish(job, latent, image)
+            if output.shape[1] > 3:
+                job.tile.reveal(output[job.number : job.number + 1, 3:])
             step = max(1, max(self.size) // PREVIEW_SIDE)
             preview = clean_image(image[..., ::step, ::step]) if runtime.previews else None
             runtime.report(done, total, preview)
@@ -188,8 +192,7 @@ class Generation:
         """Return an image's control within a frame. It is made once for all that share it."""
         if (index, frame) not in self._plans:
             own = [Pairing(control, c.for_image(index)) for control, c in self.pairings]
-            with_black = any(gamma != 1 for gamma in self.image_guidance)
-            settings = self.conditions, frame, with_black, self.runtime
+            settings = self.conditions, frame, self.image_guidance, self.runtime
             self._plans[index, frame] = ControlPlan(self.backbone, own, *settings)
         return self._plans[index, frame]
 
@@ -210,7 +213,7 @@ class Generation:
 
     def sparsity(self, job: _Job, edit: Edit) -> Sparsity:
         """Return which tokens run. Forced scales are whole, as are all under an exact preset."""
-        shares = SPEEDS[self.request.speed].shares(self.scales)[: len(self.text_guidance)]
+        shares = self.preset.shares(self.scales)[: len(self.text_guidance)]
         shares = [1 if scale < edit.forced else share for scale, share in enumerate(shares)]
         edges = job.plan.edges() if job.plan and job.plan.controls and min(shares) < 1 else None
         return Sparsity(job.quantiser, shares, self.runtime.device, edges, edit.gate)

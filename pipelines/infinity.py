@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import demo
-from ..conditions.kinds import parse_kinds
+from ..conditions.kinds import parse_kind, parse_kinds
 from ..conditions.maps import load_map, load_mask, logger
 from ..conditions.preprocess import make_condition
 from ..conditions.sets import NO_CONDITIONS, ConditionSet, Preprocessor
@@ -24,6 +24,8 @@ from .runtime import Runtime, choose_device
 from .source import Source
 from .source_images import read_source
 from .style import Style
+
+FILE_SETTINGS = ("vae", "text_encoder", "budget", "download")
 
 
 def backbone_files(
@@ -67,7 +69,7 @@ class InfinityPipeline:
         **files: Any,
     ) -> "InfinityPipeline":
         """Load "demo", or a transformer's file. `files` are the settings of `backbone_files`."""
-        if unknown := files.keys() - {"vae", "text_encoder", "budget", "download"}:
+        if unknown := files.keys() - set(FILE_SETTINGS):
             raise TypeError(
                 f"There is no setting {min(unknown)}. Use precision, device, vae, text_encoder, "
                 "budget or download."
@@ -103,7 +105,7 @@ class InfinityPipeline:
         settings = checked(Control, {"strength": strength, "start": start, "end": end})
         kind = converted("kind", kind or "", str)
         if isinstance(adapter, str) and not Path(adapter).suffix and self.backbone.files:
-            (kind,) = parse_kinds(adapter)
+            kind = parse_kind(adapter)
             adapter = find_adapter(kind, (), self.backbone.files.transformer)
         loaded = self.backbone.adapter(Path(adapter).expanduser())
         known, hint = loaded.config.kinds, None

@@ -1,6 +1,9 @@
 """The padding that outpainting fills: finding it, and continuing the image into it."""
 
 import math
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +17,11 @@ from ..files.images import clean_image
 FLATNESS = 0.02
 # The colour that ComfyUI's pad node fills with.
 STOCK_GREY = 0.5
+# A mask may stop this many pixels short of the padding's end.
+SHORTFALL = 3
+# It may reach this far past the flat part, which a JPEG's ringing also cuts short: in pixels, and
+# as a share of the side.
+OVERLAP, OVERLAP_SHARE = 64, 1 / 8
 # The fill is computed at distances of this many to the edge's length.
 BANDS = 32
 # The median's window is this many times the distance from the edge.
@@ -24,24 +32,36 @@ def _ends_squarely(mask: Tensor, rows: range) -> bool:
     """Tell whether a mask leaves the first of these rows as free as any, as around a rectangle."""
     free = mask[0, 0] < 1
     # The pad node's feathering covers the first row fully.
-    return bool(free[rows[:2][-1]].sum() >= free.any(0).sum() > 0)
+    return bool(free[rows[:2][-1]].sum() >= 0.9 * free.any(0).sum() > 0)
+
+
+def _count(rows: range, holds: Callable[[int], Any]) -> int:
+    return sum(1 for _ in takewhile(holds, rows))
 
 
 def _padded_rows(image: Tensor, mask: Tensor, step: int) -> int:
     """Count the rows of padding from the top, with a `step` of 1, or from the bottom, with -1.
 
-    They are masked, and of one colour that ends with them. So that a plain background is not taken
-    for padding, the mask must end there squarely, unless the colour is the pad node's.
+    They are masked, and of one colour that ends about where the mask does. So that a plain
+    background is not taken for padding, it must end squarely, unless its colour is the pad node's.
     """
     rows = range(mask.shape[-2])[::step]
     colour = clean_image(image[..., rows[0], None, :1])
-    for count, row in enumerate(rows):
-        if (clean_image(image[..., row, None, :]) - colour).abs().max() > FLATNESS:
-            is_stock = (colour - STOCK_GREY).abs().max() < 1 / 255
-            return count if count and (is_stock or _ends_squarely(mask, rows[count:])) else 0
-        if mask[..., row, :].min() < 1 / 3:
-            break
-    return 0
+
+    def differs(row: int) -> Tensor:
+        return (clean_image(image[..., row, None, :]) - colour).abs().amax(1).flatten() > FLATNESS
+
+    masked = _count(rows, lambda row: mask[..., row, :].min() >= 1 / 3)
+    flat = _count(rows[: masked + SHORTFALL + 1], lambda row: not differs(row).any())
+    if not (masked and 0 < flat <= masked + SHORTFALL and flat < len(rows)):
+        return 0
+    covered = _count(rows, lambda row: mask[..., row, :].min() == 1)
+    if flat + 1 < covered <= min(flat + min(OVERLAP, OVERLAP_SHARE * len(rows)), len(rows) - 1):
+        is_square = differs(rows[covered])[mask[0, 0, rows[covered]] < 1].float().mean() > 0.5
+        if is_square and _ends_squarely(mask, rows[covered:]):
+            return covered
+    is_stock = (colour - STOCK_GREY).abs().max() < 1 / 255
+    return flat if is_stock or _ends_squarely(mask, rows[flat:]) else 0
 
 
 def find_original(image: Tensor, mask: Tensor) -> Box | None:
@@ -60,6 +80,12 @@ def split_mask(mask: Tensor, original: Box) -> tuple[Tensor, Tensor]:
     inside = original.of(mask)
     beyond = (inside > inside.amin(-1, keepdim=True)) & (inside > inside.amin(-2, keepdim=True))
     original.of(painted).copy_(inside).mul_(beyond)
+    # That feathering is full only in the pixels next to the padding.
+    (top, left, bottom, right), (height, width) = original, mask.shape[-2:]
+    core = Box(
+        top + (top > 0), left + (left > 0), bottom - (bottom < height), right - (right < width)
+    )
+    core.of(painted).masked_fill_(core.of(mask) == 1, 1)
     return padding, painted
 
 

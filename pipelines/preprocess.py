@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import demo
 from ..conditions.filters import default_settings
 from ..conditions.geometry import Frame, Size, resize
-from ..conditions.kinds import parse_kinds
+from ..conditions.kinds import parse_kind
 from ..conditions.preprocess import make_condition
 from ..files.images import ImageLike, read_image, to_pillow
 from ..models.depth import DepthEstimator
@@ -46,7 +46,7 @@ def preprocess(
     With none, an image that is larger than the released models' is first reduced to that.
     """
     check_images(image=image)
-    (kind,) = parse_kinds(converted("kind", kind, str))
+    kind = parse_kind(converted("kind", kind, str))
     if unknown := settings.keys() - default_settings(kind).keys():
         raise ValueError(f"{kind} has no setting {min(unknown)}.")
     if not (depth_model is None or callable(depth_model)):

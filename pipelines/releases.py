@@ -140,7 +140,7 @@ def find_adapter(kind: str, named: Sequence[Path], transformer: Path) -> Path:
                 raise
             skipped.append(f"\nSkipped {path.name}: {error}")
     if len(found) != 1:
-        advice = f"Found {len(found)} {kind} adapters. Name exactly one with --adapter."
+        advice = f"Found {len(found)} {kind} adapters. Name exactly one by its file (--adapter)."
         if kinds and not found:
             advice += f" Those {'named' if named else 'nearby'} read {', '.join(sorted(kinds))}."
         raise ModelFileError(advice + "".join(skipped))

@@ -71,11 +71,12 @@ def check_limits(settings: object, limits: Mapping[str, tuple[float, float]]) ->
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}.")
 
 
-def check_output(size: tuple[int, int], count: int) -> None:
-    """Refuse, before any work, an output past the limits."""
-    if max(size) > MAX_SIDE or count > MAX_BATCH or count * math.prod(size) > MAX_PIXELS:
+def check_output(size: tuple[int, int], count: int, is_sources: bool = False) -> None:
+    """Refuse, before any work, an output past the limits. A source's own sides have none."""
+    too_long = max(size) > MAX_SIDE and not is_sources
+    if too_long or count > MAX_BATCH or count * math.prod(size) > MAX_PIXELS:
         raise ValueError(
-            f"{count} images of {size[1]}x{size[0]} are too much for one run. The limits are "
+            f"{count} x {size[1]}x{size[0]} pixels are too much for one run. The limits are "
             f"{MAX_SIDE} pixels a side, {MAX_BATCH} images, and {MAX_PIXELS >> 20} megapixels."
         )
 

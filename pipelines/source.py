@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..conditions.geometry import stretch
+from ..conditions.geometry import cover
 from ..conditions.sets import batch_entry
 from .request import MAX_SIDE, check_limits
 from .speed import PUBLISHED_SCALES
@@ -45,7 +45,13 @@ class Source:
         )
         object.__setattr__(self, "prompt", self.prompt.strip())
         if self.mask is not None:
-            object.__setattr__(self, "mask", stretch(self.mask, self.image))
+            height, width = self.image.shape[2:]
+            if height != width and self.mask.shape[2:] == (width, height):
+                raise ValueError(
+                    f"The mask is {height}x{width} and its image {width}x{height}, so one of them "
+                    "is turned. Paint the mask on the image as a viewer shows it."
+                )
+            object.__setattr__(self, "mask", cover(self.mask, (height, width)))
 
     @property
     def batches(self) -> list[Tensor]:

@@ -39,3 +39,9 @@ SPEEDS = {
     # FasterVAR, without its low-rank approximation, on LazyVAR's shares of the tokens.
     "skip fine detail": Preset(skipped=2, unguided=1, text_guidance=0.0, running=(0.2, 0.1, 0, 0)),
 }
+
+
+def preset_for(speed: str, scales: int, forced: int) -> Preset:
+    """Return a speed's preset, or `sparse` if it would skip every scale that an edit leaves."""
+    running = scales - round(SPEEDS[speed].skipped * scales / PUBLISHED_SCALES)
+    return SPEEDS["sparse" if forced >= running < scales else speed]

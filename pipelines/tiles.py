@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..conditions.geometry import Box, Crop, Frame, Size, resize_mask
+from ..conditions.geometry import Box, Crop, Frame, Size, interpolate, resize_mask
+from ..conditions.maps import FAINT
 from ..files.images import clean_image
 from .crops import crop_around, feathered, find_regions
 from .padding import continue_edges, find_original, split_mask
@@ -75,12 +76,23 @@ class Tile:
 
         # What is kept of the source is taken off here, and put back at its own resolution.
         generated, pixels = generated + correction - detail * source, clean_image(part)
-        edited = F.interpolate(generated, frame.size, mode="bicubic", antialias=True)
+        edited = interpolate(generated, frame.size)
         if reconstructed is not None:
             edited.addcmul_(resize_mask(detail, frame.size), pixels)
         pixels.lerp_(edited.clamp_(0, 1), weight)
         part.copy_(pixels if part.is_floating_point() else pixels.mul_(255).round_())
         return bool(weight.any())
+
+    def reveal(self, alpha: Tensor) -> None:
+        """Make the replaced part opaque, in place, if it is mostly transparent and would not show.
+
+        Otherwise the mask only spills over a cut-out's edge, which stays as it is.
+        """
+        if self.weight is None or self.is_prompt_edit:
+            return
+        part = self.frame.crop.box.of(alpha) if self.frame.crop else alpha
+        if part[self.weight > self.weight.max() / 2].median() < FAINT:
+            part.add_(self.weight * (1 - part))
 
 
 def source_tiles(
@@ -95,7 +107,7 @@ def source_tiles(
         yield Tile(whole, whole.place(image), forced, None, *edit)
         return
 
-    mask, padding = resize_mask(source.mask, size), None
+    mask, padding = source.mask, None
     if original := find_original(image, mask):
         padding, mask = split_mask(mask, original)
 
@@ -105,7 +117,7 @@ def source_tiles(
         return placed if padding is None else continue_edges(placed, padding, frame)
 
     if padding is not None:
-        weight = feathered(padding, source.grow, source.feather)
+        weight = feathered(padding * (source.mask > FAINT), source.grow, source.feather)
         yield Tile(
             whole, place(whole), source.forced_scales(scales, padding=True), weight, is_padding=True
         )

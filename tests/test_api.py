@@ -117,3 +117,11 @@ def test_no_seed_is_a_random_one_and_other_nones_are_defaults():
 def test_an_argument_of_the_wrong_type_is_refused_by_name(demo_backbone, call, message):
     with pytest.raises(TypeError, match=message):
         call(InfinityPipeline(demo_backbone))
+
+
+def test_a_missing_image_and_a_list_of_kinds_are_named(demo_backbone):
+    pipeline = InfinityPipeline(demo_backbone)
+    with pytest.raises(FileNotFoundError, match="lost.png"):
+        pipeline.with_source("lost.png")
+    with pytest.raises(ValueError, match="names several kinds"):
+        InfinityPipeline.load("demo").with_adapter("demo canny")

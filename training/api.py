@@ -1,52 +1,66 @@
 """Training from Python and from the command line."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 
 from ..conditions.kinds import parse_kinds
+from ..models.depth import DepthEstimator
+from ..pipelines.arguments import checked
 from ..pipelines.backbone import BackboneFiles
-from ..pipelines.infinity import backbone_files
+from ..pipelines.infinity import FILE_SETTINGS, backbone_files
 from ..pipelines.preprocess import load_depth_model
 from ..pipelines.runtime import choose_device
 from .job import Job
 from .progress import ProgressBars
+from .recipe import Recipe
 from .scaleweaver.job import AdapterJob
+
+
+def _path(given: str | Path) -> Path:
+    return Path(given).expanduser()
 
 
 def job_beside(
     out: str | Path,
     data: str | Path,
-    depth_model: str | Path | None = None,
+    depth_model: str | Path | DepthEstimator | None = None,
     cache: str | Path | None = None,
     start_from: str | Path | None = None,
     **settings: Any,
 ) -> Job:
     """Return the job that writes `out` and keeps its state in `NAME.run`, on the best device."""
-    out, folder = Path(out), Path(out).with_suffix(".run")
+    out, data, settings = _path(out), _path(data), checked(Recipe, settings)
     if out.suffix != ".safetensors":
         raise ValueError(f"The output must end in .safetensors, and {out.name} does not.")
-    device = PartialState(cpu=choose_device().type == "cpu").device
-    depth = load_depth_model(depth_model).to(device) if depth_model else None
-    start = Path(start_from) if start_from else None
-    return Job(Path(data), out, folder, Path(cache or folder / "cache"), settings, depth, start)
+    if not data.exists():
+        raise FileNotFoundError(f"There is no file or folder {data}.")
+    device, folder = PartialState(cpu=choose_device().type == "cpu").device, out.with_suffix(".run")
+    if isinstance(depth_model, str | Path):
+        depth_model = load_depth_model(depth_model) if depth_model else None
+    depth = depth_model.to(device) if depth_model else None
+    start = _path(start_from) if start_from else None
+    return Job(data, out, folder, _path(cache or folder / "cache"), settings, depth, start)
 
 
 def train_adapter(
     model: str | Path | BackboneFiles,
-    kinds: str,
+    kinds: str | Sequence[str],
     data: str | Path,
     out: str | Path,
     *,
-    recipe: str = "auto",
+    recipe: str | None = "auto",
     low_memory: bool = False,
     **settings: Any,
 ) -> Path:
     """Train a ScaleWeaver adapter, or continue the run that made `out`. Return its file.
 
-    `settings` are `depth_model`, `cache`, `start_from`, and `Recipe`'s fields, such as `hours`.
+    `settings` are those of `backbone_files` and `job_beside`, and `Recipe`'s, such as `hours`.
     """
+    named = {name: settings.pop(name) for name in FILE_SETTINGS if name in settings}
+    listed = parse_kinds(kinds if isinstance(kinds, str) else ",".join(kinds))
     job = job_beside(out, data, **settings)
-    run = AdapterJob(backbone_files(model), parse_kinds(kinds), job, recipe, low_memory)
+    run = AdapterJob(backbone_files(model, **named), listed, job, recipe or "auto", low_memory)
     return run.train(ProgressBars()).file

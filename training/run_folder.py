@@ -61,11 +61,15 @@ class RunFolder:
         except ValueError:
             return False
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the folder. Refuse an output that some other run made."""
+    def check_output(self) -> None:
+        """Refuse an output that some other run made."""
         if "data_v1" not in self.saved and not self._owns_output():
             raise ValueError(f"{self.out} exists, and is not this run's. Choose another name.")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder, if the output is this run's to write."""
+        self.check_output()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / f"process_{PartialState().process_index}.lock")
         try:

@@ -75,6 +75,7 @@ def test_an_image_as_people_save_it_reads_as_the_clean_one(name, save, tmp_path)
     [
         (["--control", "canny=lost.png"], "lost.png"),
         (["--control", "edges.png"], "KIND=FILE"),
+        (["--control", "canny,depth=edges.png"], "names several kinds"),
         (["--control", "pose=edges.png"], "Found 0 pose adapters"),
         (["--mask", "edges.png"], "need --source"),
         (["--style-strength", "2"], "need --style"),
@@ -124,11 +125,14 @@ def test_an_edit_keeps_the_colour_profile_and_alpha(caplog):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     source = Image.open("scene.png")
     source.putalpha(Image.linear_gradient("L").resize(source.size))
-    source.save("layer.png", icc_profile=profile)
+    source.save("layer.png", icc_profile=profile, dpi=(300, 300))
     Image.fromarray(np.indices((128, 128))[1] < 30).save("mask.png")
     for out in ("o.png", "o.jpg"):
         generate("--source", "layer.png", "--mask", "mask.png", "--out", out)
         assert Image.open(out).info["icc_profile"] == profile
+        assert Image.open(out).info["dpi"] == pytest.approx((300, 300), abs=0.01)
+    generate("--source", "layer.png", "--strength", "0", "--out", "o.bmp")
+    assert "o.bmp cannot hold the source's colour profile" in caplog.text
     changed = np.array(Image.open("o.png")) != np.array(source)
     assert changed.any() and not changed[:, 46:].any() and not changed[..., 3].any()
     assert np.array(Image.open("o.jpg"))[0].max() < 16 and "o.jpg cannot hold" in caplog.text
@@ -145,3 +149,10 @@ def test_a_blank_map_and_an_empty_mask_are_reported(caplog):
     Image.new("L", (64, 64)).save("black.png")
     generate("--control", "canny=black.png", "--source", "scene.png", "--mask", "black.png")
     assert "canny map is blank" in caplog.text and "empty, so nothing changes" in caplog.text
+
+
+def test_options_with_nothing_to_act_on_are_reported_and_home_is_expanded(caplog, monkeypatch):
+    monkeypatch.setenv("HOME", "home")
+    generate("--grow", "5", "--invert", "yes", "--out", "~/o.png")
+    assert "grow is ignored" in caplog.text and "invert is ignored" in caplog.text
+    assert Image.open("home/o.png").size == (128, 128)

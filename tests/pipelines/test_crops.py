@@ -1,13 +1,17 @@
 """The pixel work around inpainting and outpainting, with no model."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import ndimage
 
-from ponderweaver.conditions.geometry import Box, Crop, Frame
+from ponderweaver.conditions.geometry import Box, Crop, Frame, resize, resize_mask
+from ponderweaver.files.images import from_pillow, to_pillow
 from ponderweaver.pipelines.crops import MAX_REGIONS, feathered
 from ponderweaver.pipelines.padding import find_original
 from ponderweaver.pipelines.source import Source
@@ -185,3 +189,49 @@ def test_a_large_colour_error_is_corrected_on_the_background_and_not_on_a_new_ob
     output = stitched(image, mask, lambda x: x - 0.2 + 0.6 * mask_of((48, 48), (21, 21, 27, 27)))
     assert (output[..., 450, 300:390] - 0.4).abs().max() < 0.01
     assert (output[..., 450, 450] - 0.8).abs().max() < 0.07
+
+
+@pytest.mark.parametrize("colour", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("form", ["exact", "short", "overlapping", "blurred", "JPEG"])
+def test_padding_made_in_an_image_editor_is_found(colour, form):
+    original = torch.tensor([0.2, 0.7, 0.3]).view(1, 3, 1, 1) + 0.01 * torch.rand(300, 400)
+    image, mask = padded(original, (101, 101, 0, 53), colour)
+    if form == "JPEG":
+        to_pillow(image[0]).save(file := io.BytesIO(), "JPEG", quality=90)
+        image = from_pillow(Image.open(file))
+    elif form == "blurred":
+        mask = torch.from_numpy(ndimage.gaussian_filter(mask.numpy(), 3, axes=(2, 3)))
+    elif form != "exact":
+        mask = F.max_pool2d(mask, 25, 1, 12) if form != "short" else -F.max_pool2d(-mask, 5, 1, 2)
+    output = stitched(image, mask, lambda x: x)
+    assert (output - original.mean((2, 3), keepdim=True)).abs().mean(1).quantile(0.98) < 0.04
+    assert torch.equal(output[..., :270, 130:470], image[..., :270, 130:470])
+
+
+def test_a_band_of_mask_over_an_object_on_a_plain_background_is_not_padding():
+    image = 1 - mask_of((200, 200), (50, 80, 150, 120)).expand(1, 3, -1, -1)
+    assert find_original(image, mask_of((200, 200), (0, 0, 60, 200))) is None
+
+
+def test_a_band_of_mask_across_a_padded_image_is_inpainted():
+    image, mask = padded(0.2 * torch.rand(1, 3, 200, 200), (30, 0, 0, 0))
+    mask[..., 100:120, :] = 1
+    assert (stitched(image, mask) != image)[..., 100:120, :].any(1).all()
+
+
+def test_a_coarse_mask_does_not_spread():
+    image, coarse = 0.2 * torch.rand(1, 3, 1000, 1000), mask_of((10, 10), (4, 4, 6, 6))
+    exact = mask_of((1000, 1000), (400, 400, 600, 600))
+    assert torch.equal(stitched(image, coarse), stitched(image, exact))
+
+
+def test_a_turned_mask_is_refused():
+    with pytest.raises(ValueError, match="mask is 80x60 and its image 60x80"):
+        Source(torch.rand(1, 3, 80, 60), mask=torch.ones(1, 1, 60, 80))
+
+
+@given(st.integers(1, 300), st.integers(1, 9), st.integers(2, 300))
+def test_a_column_is_resized_as_a_row_is(height, width, rows):
+    ramp = torch.linspace(0, 1, height).view(1, 1, -1, 1).repeat(1, 1, 1, width)
+    for resizer in (resize, resize_mask):
+        torch.testing.assert_close(resizer(ramp, (rows, 1)), resizer(ramp, (rows, 2))[..., :1])

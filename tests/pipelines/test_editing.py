@@ -312,3 +312,46 @@ def test_a_style_works_with_an_adapter_and_inside_a_mask(model):
     inpainter = model.with_source(SCENE.image, mask=square_mask((128, 128), 40, 0)[0])
     plain, styled = (x(BLUE).tensors for x in (inpainter, inpainter.with_style(OTHER.image)))
     assert 0 < (plain != styled).any(1).sum() <= 62 * 62
+
+
+def test_paint_on_a_transparent_area_shows_and_a_cut_outs_edge_stays(model):
+    alpha = (torch.arange(128) < 64).float().expand(1, 1, 128, 128)
+    layer = torch.cat([SCENE.image, alpha], 1)
+
+    def alpha_after(box):
+        box.of(mask := torch.zeros_like(alpha)).fill_(1)
+        return model.with_source(layer, mask=mask)("a blue ball").tensors[:, 3:]
+
+    beside = alpha_after(box := Box(40, 90, 70, 120))
+    assert box.of(beside).min() == 1 and torch.equal(beside[..., :79], alpha[..., :79])
+    assert torch.equal(alpha_after(Box(40, 30, 80, 70)), alpha)
+
+
+def test_a_source_keeps_its_size_past_the_limit_on_sides(model):
+    source, mask = torch.full((1, 3, 300, 9000), 0.5), torch.zeros(300, 9000)
+    mask[100:200, 8800:8900] = 1
+    edited = model.with_source(source, mask=mask)("a blue ball").tensors
+    assert edited.shape == source.shape and is_blue(edited[0, :, 100:200, 8800:8900]) > 0.25
+    with pytest.raises(ValueError, match="too much for one run"):
+        model.with_source(source)("a blue ball", height=400)
+
+
+def test_a_thin_upright_source_is_varied_and_inpainted(model):
+    source = torch.linspace(0, 1, 1500).view(-1, 1).repeat(1, 3, 1, 9)
+    assert (model.with_source(source, strength=0.2)("").tensors - source).abs().mean() < 0.15
+    edited = model.with_source(source, mask=(source[:, :1] > 0.2).float())(BLUE).tensors
+    assert edited.isfinite().all() and torch.equal(edited[:, :, :280], source[:, :, :280])
+
+
+def test_a_preset_never_skips_all_that_a_variation_generates(model):
+    variation = model.with_source(SCENE.image, strength=0.2)
+    first, second = variation(BLUE, batch=2, speed="skip fine detail").tensors
+    assert not torch.equal(first, second)
+
+
+def test_a_range_that_a_preset_skips_is_reported(model, caplog):
+    late = model.with_adapter("canny", SCENE.image, preprocess=True, start=0.85)
+    late(BLUE, speed="sparse")
+    assert not caplog.text
+    late(BLUE, speed="skip fine detail")
+    assert "that this speed runs" in caplog.text

@@ -83,6 +83,7 @@ def test_pixelponders_steps_and_strength_are_recorded(given, steps, strength, da
     ("given", "message"),
     [
         ("--method pixelponder --top-p 0.5", "--top-p is a setting of scaleweaver"),
+        ("--control-net x.bin", "--control-net is a setting of pixelponder"),
         ("--steps 4", "--steps is a setting of pixelponder"),
         ("--method pixelponder --steps 0", "--steps must be 1 or more"),
         ("--method pixelponder --control-strength nan", "must be a finite number"),

@@ -10,10 +10,11 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from PIL import Image
 
-from ponderweaver import InfinityPipeline, demo, train_adapter
+from ponderweaver import InfinityPipeline, demo, load_depth_model, train_adapter
 from ponderweaver.__main__ import main
 from ponderweaver.files.checkpoints import read_checkpoint
 from ponderweaver.models.scaleweaver.adapter import adapter_config
+from ponderweaver.pipelines.infinity import backbone_files
 from ponderweaver.training.data.demo_scenes import write_scenes
 from ponderweaver.training.progress import ProgressBars
 from ponderweaver.training.scaleweaver.objective import AdapterObjective
@@ -183,3 +184,35 @@ def test_a_plan_tells_what_was_found_and_writes_nothing(capsys):
     assert json.loads(last).items() >= {"images": 3, "supplied_maps": 3}.items()
     assert all(word in "\n".join(lines) for word in ("derived", "supplied", "TFLOP", "GB of disk"))
     assert [x.name for x in Path().iterdir()] == ["data"]
+
+
+def test_python_takes_the_commands_options(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    files = backbone_files("demo")
+    moved = shutil.copy(files.transformer, "renamed.safetensors")
+    named = {"vae": files.vae, "text_encoder": files.text_encoder, "budget": files.budget}
+    settings = {"steps": 1, "batch_size": 2, "hours": None, "depth_model": load_depth_model("demo")}
+    file = train_adapter(moved, ["canny", "depth"], "data", f"~/{OUT}", **named, **settings)
+    assert file == tmp_path / "home" / OUT
+    assert list(adapter_config(read_checkpoint(file)).kinds) == ["canny", "depth"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lr": 0.1}, "Use learning_rate"),
+        ({"steps": 1.5}, "steps must be a whole number"),
+        ({"device": "cpu"}, "no setting device"),
+    ],
+)
+def test_a_setting_of_the_wrong_name_or_type_is_refused(settings, message):
+    with pytest.raises(TypeError, match=message):
+        train(**settings)
+
+
+def test_a_plan_refuses_and_reports_what_the_run_would(capsys, caplog):
+    shutil.copy(OTHER, OUT)
+    command = f"train --model demo --kinds canny --data data --out {OUT} --plan --patch-size 4"
+    with pytest.raises(SystemExit):
+        main(command.split())
+    assert "is not this run's" in capsys.readouterr().err and "patch_size is ignored" in caplog.text

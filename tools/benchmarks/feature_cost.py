@@ -14,6 +14,8 @@ import torch
 
 from editing_cost import Photo
 from ponderweaver import ConditionSet, InfinityPipeline, load_condition, preprocess
+from ponderweaver.conditions.filters import canny
+from ponderweaver.conditions.geometry import resize
 from ponderweaver.nodes.host.standalone import use_comfyui
 from ponderweaver.pipelines.control import Control
 from ponderweaver.pipelines.generation import Generation
@@ -51,7 +53,7 @@ def _inputs(model: InfinityPipeline, photo: Photo) -> Iterator[tuple[str, Work]]
         node = partial(PreprocessCondition.execute, image, kind, "demo", 0)
         yield f"Preprocess Condition: {kind}, at the full 24 MP", node
 
-    edges = preprocess(photo.tensor, "canny", pipeline=model)
+    edges = canny(resize(photo.tensor, (832, 1248)))
     controls = [Control(model.with_adapter("canny").controls[0].adapter)]
 
     def route(maps: ConditionSet) -> None:
@@ -59,7 +61,7 @@ def _inputs(model: InfinityPipeline, photo: Photo) -> Iterator[tuple[str, Work]]
         with mock.patch.object(type(model.backbone), "encode"):
             run.prepare(0, next(run.tiles(0)))
 
-    maps = [load_condition("canny", edges.roll(20 * index, 3)) for index in range(16)]
+    maps = tuple(load_condition("canny", edges.roll(20 * index, 3)) for index in range(16))
     yield "Routing one map at 1024 px", partial(route, ConditionSet(maps[:1]))
     for policy in ("sum", "content"):
         yield f"Routing 16 maps, `{policy}`", partial(route, ConditionSet(maps, policy=policy))

@@ -26,7 +26,9 @@ def round_trip(model: InfinityPipeline, image: Tensor) -> Tensor:
     backbone, quantiser = model.backbone, model.backbone.quantiser((1, 1))
     latent = backbone.encode(resize(image, backbone.canvas(quantiser)), model.runtime)
     *_, last = quantiser.quantise(latent)
-    return resize(backbone.decode(last.accumulated, model.runtime), image.shape[2:])
+    return resize(
+        backbone.decode(last.accumulated, model.runtime), (image.shape[2], image.shape[3])
+    )
 
 
 def seam_step(image: Tensor) -> float:
@@ -56,7 +58,8 @@ def pasted_object(model: InfinityPipeline, photo: Tensor, seed: int) -> list[flo
     target, source = recoloured(scene, seed), torch.where(scene.subject, scene.image, photo)
     image = model.with_source(source, prompt=scene.caption)(target.caption, seed=seed).tensors
     change = (image - source).abs()[0][:, ~scene.subject]
-    return [colour_is_right(image[0], target), change.any(0).float().mean(), 255 * change.mean()]
+    share, mean = change.any(0).float().mean().item(), change.mean().item()
+    return [colour_is_right(image[0], target), share, 255 * mean]
 
 
 @torch.no_grad()
