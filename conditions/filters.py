@@ -16,21 +16,18 @@ from .geometry import resize
 LUMA = (0.299, 0.587, 0.114)
 
 
-def _on_arrays(images: Tensor, operation: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-    arrays = images.detach().float().cpu().numpy()
-    return torch.from_numpy(np.stack([operation(array) for array in arrays])).to(images)
-
-
 def canny(images: Tensor, low: float = 100, high: float = 200) -> Tensor:
     """Return the Canny edges of the 8-bit colour image, white on black."""
-    edges = _on_arrays(images, lambda x: canny_edges(np.rint(x * 255), low, high)[None])
-    return edges.expand(-1, 3, -1, -1)
+    pixels = (images.detach().float() * 255).round_().clamp_(0, 255).byte().cpu().numpy()
+    edges = np.stack([canny_edges(image, low, high) for image in pixels])
+    return torch.from_numpy(edges)[:, None].to(images).expand(-1, 3, -1, -1)
 
 
 def blur(images: Tensor, radius: float = 5) -> Tensor:
     """Return a Gaussian blur whose standard deviation is `radius` pixels."""
-    sigma = (0, radius, radius)
-    return _on_arrays(images, lambda x: ndimage.gaussian_filter(x, sigma, mode="mirror"))
+    pixels = images.detach().float().cpu().numpy()
+    blurred = ndimage.gaussian_filter(pixels, radius, mode="mirror", axes=(2, 3))
+    return torch.from_numpy(blurred).to(images)
 
 
 def grey(images: Tensor) -> Tensor:
