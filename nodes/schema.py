@@ -129,11 +129,14 @@ def seed_input(tooltip: str) -> io.Input:
 
 def precision_input(int8: bool = False) -> io.Input:
     """Return the precision widget, for a model that can or cannot multiply in `int8`."""
-    faster = " int8 also multiplies faster, on RTX GPUs with a current ComfyUI." * int8
+    integers = (
+        " int8 does about the same, and also multiplies in 8 bits, for speed on NVIDIA GPUs. It "
+        "needs comfy-kitchen 0.2.31 or later, which a current ComfyUI installs."
+    )
     return io.Combo.Input(
         "precision",
         options=[name for name in PRECISIONS if int8 or name != "int8"],
         default="auto",
-        tooltip="auto suits the GPU. fp8 halves the weights' memory, except on a Mac, at some "
-        f"cost in accuracy.{faster}",
+        tooltip="auto suits the device. fp8 about halves the memory of 16-bit weights, except on "
+        f"a Mac, at some cost in accuracy.{integers * int8}",
     )

@@ -50,7 +50,7 @@ def _inputs(folder: str) -> list[io.Input]:
         ),
         schema.text(
             "name",
-            f"The result is models/{folder}/NAME.safetensors. The same name continues a run.",
+            f"The result is NAME.safetensors in models/{folder}. The same name continues a run.",
             "my_control",
         ),
         schema.count("steps", 0, 0, 10_000_000, f"Raise it to train further. {own}"),
@@ -78,7 +78,10 @@ def _inputs(folder: str) -> list[io.Input]:
 
 
 def _hours_input() -> io.Input:
-    tooltip = "Fits the whole schedule into this time. At 0, steps or the recipe sets the length."
+    tooltip = (
+        "Fits the whole schedule into this time. At 0, steps or the recipe sets the length. With "
+        "steps set too, the run ends at whichever comes first."
+    )
     return io.Float.Input(
         "hours", default=0.0, min=0.0, max=10_000, step=0.01, optional=True, tooltip=tooltip
     )
@@ -205,8 +208,8 @@ class TrainScaleWeaverAdapter(schema.KindNode):
             schema.choice(
                 "recipe",
                 [AUTO, *ADAPTER_RECIPES],
-                "overnight takes at most 8 hours, and paper takes days. auto is the run's own, or "
-                "paper if a learning rate is set, or else overnight.",
+                "overnight stops at 8 hours, unless steps or hours is set. paper takes days. auto "
+                "is the run's own, or paper if a learning rate is set, or else overnight.",
                 optional=True,
             ),
             schema.choice(
@@ -264,7 +267,8 @@ class TrainPonderControlNet(io.ComfyNode):
             io.String.Input(
                 "kinds",
                 default=", ".join(ControlNetConfig.kinds),
-                tooltip="The conditions to learn. Pose maps must come with the data.",
+                tooltip="The conditions to learn; a selector needs two or more. Pose maps must "
+                "come with the data.",
             ),
             *_inputs(CONTROL_NETS.folder),
             io.Int.Input(
@@ -273,16 +277,20 @@ class TrainPonderControlNet(io.ComfyNode):
                 min=0,
                 max=8192,
                 step=32,
-                tooltip="0 is FLUX's own width, as in the paper, or 512 in fine-tuning, which "
-                "needs far less memory.",
+                tooltip="0 is FLUX's own width, as in the paper, or at most 512 in fine-tuning, "
+                "which needs far less memory. A net to start from keeps any selector that it has.",
             ),
-            io.Boolean.Input("low_memory", default=False, tooltip="Keeps the frozen FLUX in fp8."),
+            io.Boolean.Input(
+                "low_memory",
+                default=False,
+                tooltip="Keeps the frozen FLUX in fp8, as fine-tuning always does.",
+            ),
             _hours_input(),
             schema.choice(
                 "start_from",
                 [NONE, *CONTROL_NETS.options()],
-                "A control net to fine-tune, with LoRA and a selector. That fits a 24 GB GPU, "
-                "with FLUX in fp8.",
+                "A control net to fine-tune, with LoRA and a selector. That is sized for a 24 GB "
+                "GPU, with FLUX in fp8.",
                 optional=True,
             ),
         ]

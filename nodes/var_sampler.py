@@ -22,8 +22,9 @@ def _side(name: str) -> io.Input:
         0,
         0,
         MAX_SIDE,
-        f"The output's {name}. 0 follows the source or the condition. The model works at "
-        "its trained size, and the image is then resized. A source with a mask keeps its own size.",
+        f"The output's {name}. 0 keeps the shape of the source or the first map. With both at 0, "
+        "the size is the source's, or else the model's trained one. The model always works at its "
+        "trained size, and the image is then resized. A source with a mask keeps its own size.",
     )
 
 
@@ -46,7 +47,8 @@ class ScaleWeaverSampler(io.ComfyNode):
                 "prompt",
                 default="a red ball with blue shapes on a white background",
                 multiline=True,
-                tooltip="What to generate. It is cut at 512 tokens, and has no token weights.",
+                tooltip="What to generate. It is cut at 512 tokens (64 on the demo), and has no "
+                "token weights.",
             ),
             schema.text(
                 "negative",
@@ -64,7 +66,8 @@ class ScaleWeaverSampler(io.ComfyNode):
                 "image_guidance",
                 Request.image_guidance,
                 100,
-                "How closely to follow the conditions. Any value but 1 costs a third pass.",
+                "How closely to follow the conditions, if there are any. A value other than 1 or "
+                "text_guidance costs a third pass.",
             ),
             schema.number(
                 "temperature", Request.temperature, 100, "Lower is tidier, and higher more varied."
@@ -79,8 +82,9 @@ class ScaleWeaverSampler(io.ComfyNode):
             schema.choice(
                 "speed",
                 SPEEDS,
-                "exact is the model's own result. sparse keeps every scale, and "
-                "runs the fine ones only where there is detail. The others lose what they name.",
+                "exact is the model's own result. The others are faster, and change the image. "
+                "skip fine guidance runs the finest scales unguided. sparse does too, and runs "
+                "them only where there is detail. skip fine detail leaves the finest out.",
             ),
             schema.ConditionsType.Input(
                 "conditions",
