@@ -2,6 +2,8 @@
 // They keep their names, places and values, so saved workflows and API prompts do not change.
 import { app } from "../../scripts/app.js";
 
+const TITLE_MARGIN = 70;
+
 const widgetNamed = (node, name) => node.widgets.find((widget) => widget.name === name);
 const isLinked = (node, name) => node.inputs.some((x) => x.name === name && x.link != null);
 
@@ -34,6 +36,14 @@ function update(node, rules, resize) {
   node.setDirtyCanvas(true, true);
 }
 
+// The host's own width leaves too little room beside a title, which it then cuts.
+function fitTitle(node) {
+  const context = document.createElement("canvas").getContext("2d");
+  context.font = node.titleFontStyle;
+  const width = Math.ceil(context.measureText(node.title).width) + TITLE_MARGIN;
+  if (width > node.size[0]) node.setSize([width, node.size[1]]);
+}
+
 function after(object, method, action) {
   const original = object[method];
   object[method] = function (...args) {
@@ -48,6 +58,7 @@ app.registerExtension({
   nodeCreated(node) {
     const { category, input } = node.constructor.nodeData ?? {};
     if (!category?.startsWith("PonderWeaver/")) return;
+    fitTitle(node);
     const rules = Object.entries({ ...input.required, ...input.optional })
       .map(([name, [, options]]) => [name, options])
       .filter(([, options]) => options.shown_if);

@@ -9,6 +9,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from help_pages import own_nodes
 from ponderweaver.training.data.demo_scenes import write_scenes
 from server import ROOT
 from user_images import write_drawing
@@ -31,6 +32,17 @@ LAYOUT = """() => ({
     zoom: app.canvas.ds.scale,
     boxes: app.graph.nodes.filter(node => !node.collapsed).map(node => [...node.pos, ...node.size]),
 })"""
+
+# The classic renderer shortens a title as it draws it.
+CUT_TITLES = """() => {
+    const context = app.canvas.ctx, drawn = new Set();
+    context.fillText = text => drawn.add(text);
+    app.canvas.draw(true, true);
+    delete context.fillText;
+    return app.graph.nodes.map(node => node.title).filter(title => !drawn.has(title));
+}"""
+NODES_2_BOXES = """nodes => nodes.map(node => node.getBoundingClientRect())
+    .map(({x, y, width, height}) => [x, y, width, height])"""
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +79,17 @@ def assert_posts(page, infos, workflow):
     found, wanted = posted(page), as_prompt(workflow, infos)
     empty = {node: x for node, x in wanted.items() if x["inputs"] == {"image": ""}}
     assert found | empty == wanted
+
+
+def assert_apart(boxes, title_height=0):
+    for index, (x, y, width, height) in enumerate(boxes):
+        for left, top, wide, tall in boxes[:index]:
+            in_line = -height - title_height < y - top < tall + title_height
+            assert not (in_line and -width < x - left < wide), (x, y, left, top)
+
+
+def is_older(infos):
+    return "search_aliases" not in infos["LoadVARBackbone"]
 
 
 def queue(page):
@@ -113,9 +136,30 @@ def test_a_template_opens_whole_and_readable(page, infos, name):
     assert_posts(page, infos, example(name))
     layout = page.evaluate(LAYOUT)
     assert layout["zoom"] >= LEAST_ZOOM
-    for index, (x, y, width, height) in enumerate(layout["boxes"]):
-        for left, top, wide, tall in layout["boxes"][:index]:
-            assert not (-width < x - left < wide and -height - 30 < y - top < tall + 30)
+    assert_apart(layout["boxes"], title_height=30)
+    assert not page.evaluate(CUT_TITLES)
+
+
+def test_no_templates_nodes_overlap_in_nodes_2(page, infos):
+    if is_older(infos):
+        pytest.skip("an older Nodes 2.0 has taller widgets")
+    with nodes_2(page):
+        for name in example_names():
+            nodes = example(name)["nodes"]
+            page.evaluate(LOAD, example(name))
+            expect(page.locator(".lg-node", has_text=nodes[0]["title"]).first).to_be_visible()
+            expect(page.locator(".lg-node")).to_have_count(len(nodes))
+            assert_apart(page.locator(".lg-node").evaluate_all(NODES_2_BOXES))
+
+
+def test_a_new_node_is_wide_enough_for_its_title(page, infos):
+    page.evaluate(LOAD, example(FIRST))
+    add = """types => {
+        app.graph.clear();
+        for (const type of types) app.graph.add(LiteGraph.createNode(type));
+    }"""
+    page.evaluate(add, list(own_nodes(infos)))
+    assert not page.evaluate(CUT_TITLES)
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
@@ -208,11 +252,11 @@ def test_the_template_browser_lists_the_demos_first(page):
     ],
 )
 def test_the_search_finds_the_node_for_a_job(page, infos, word, title):
-    if word not in title.lower() and "search_aliases" not in infos["LoadVARBackbone"]:
-        pytest.skip("an older ComfyUI")
+    if word in ("depth", "scaleweaver", "ponderweaver") and is_older(infos):
+        pytest.skip("an older search has no aliases, and misses the end of a long name")
     page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
     try:
-        page.get_by_role("dialog").locator("input").first.fill(word)
+        page.locator("input:focus").fill(word, timeout=10_000)
         expect(page.get_by_role("option").filter(has_text=title)).to_have_count(1, timeout=5000)
     finally:
         page.keyboard.press("Escape")
@@ -236,3 +280,20 @@ def test_cancelled_training_shows_its_plot_step_and_file_and_lists_its_model(pag
         """JSON.stringify(LiteGraph.registered_node_types.ApplyReferenceAttention.nodeData)
         .includes("stopped.safetensors")"""
     )
+
+
+def test_every_help_page_fits_the_width_of_its_panel(page, infos):
+    page.evaluate(LOAD, example(FIRST))
+    select = """type => {
+        app.graph.clear();
+        const node = Object.assign(LiteGraph.createNode(type), {pos: [700, 300]});
+        app.graph.add(node);
+        app.canvas.selectNode(node);
+    }"""
+    too_wide = []
+    for name, info in own_nodes(infos).items():
+        page.evaluate(select, name)
+        page.get_by_test_id("info-button").click()
+        text = page.locator("h1", has_text=info["display_name"]).locator("..")
+        too_wide += [name] * text.evaluate("x => x.scrollWidth > x.clientWidth")
+    assert not too_wide
