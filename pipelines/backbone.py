@@ -27,7 +27,7 @@ from .runtime import Runtime
 
 TEXT_WORKING_BYTES = 256 << 20
 # The VAE's working memory, in units of the decoder's largest activation.
-VAE_ENCODING, VAE_DECODING, VAE_IN_STRIPS = 3.1, 3.1, 1.75
+VAE_ENCODING, VAE_DECODING, VAE_IN_STRIPS = 1.9, 3.1, 1.75
 
 
 class BackboneFiles(NamedTuple):
@@ -106,6 +106,7 @@ class Backbone:
             self._texts[prompt] = self.text([prompt], limit)[0].cpu()
         return self._texts[prompt]
 
+    @torch.no_grad()
     def _run_vae(
         self, run: Callable[..., Tensor], x: Tensor, pixels: int, units: float, runtime: Runtime
     ) -> Tensor:

@@ -246,7 +246,7 @@ def test_the_run_after_running_out_of_memory_is_right(
         raise torch.cuda.OutOfMemoryError
 
     edges = control()
-    for layer in (edges.adapter.loras[3], demo_backbone.transformer.blocks[4].ffn.fc1):
+    for layer in (edges.adapter.loras[3], demo_backbone.transformer.blocks[4].ffn.fc2):
         with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
             patch.setattr(layer, "forward", exhausted)
             generate(edges)

@@ -167,9 +167,10 @@ def main():
             for path, photo in files.items()
             for backbone in ("infinity", "flux")
         }
-        prompts |= {f"fast_{precision}": fast(executor, precision) for precision in options.fast}
         if options.chains:
             prompts |= stock_nets.chain_prompts(executor)
+        # These come last, since comfy-kitchen keeps some tensors after an int8 run.
+        prompts |= {f"fast_{precision}": fast(executor, precision) for precision in options.fast}
         torch.save(run_all(executor, prompts, options.folder), options.folder / "results.pt")
 
 

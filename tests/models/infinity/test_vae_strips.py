@@ -23,7 +23,7 @@ def test_strips_give_the_whole_images_result(rows):
     )
 
 
-@pytest.mark.parametrize(("room", "most"), [(math.inf, 2.8e9), (2.5e9, 1.5e9)])
+@pytest.mark.parametrize(("room", "most"), [(math.inf, 2.8e9), (2e9, 1.5e9)])
 def test_a_float32_vae_at_1024_px_keeps_to_its_plan(room, most):
     vae = load_vae(meta_checkpoint(key_list("keys_vae_d32")))
     backbone = Backbone(None, vae, None, "1M", 1)
