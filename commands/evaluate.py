@@ -56,13 +56,7 @@ def add_commands(commands: Any) -> None:
         type=user_path,
         help="a new folder for the table, sheet and images",
     )
-    add(
-        "--adapter",
-        type=user_path,
-        action="append",
-        default=[],
-        help="default: found near the model",
-    )
+    shared.add_adapter_option(parser)
     add("--control-net", type=user_path, help="pixelponder; the demo has its own")
     add("--no-control", action="store_true", help="measure the backbone alone, for comparison")
     add("--policy", choices=POLICIES, default="auto")

@@ -66,13 +66,7 @@ def add_commands(commands: Any) -> None:
     )
     add("--invert", choices=INVERSIONS, default="auto", help="maps' dark and light; auto: drawings")
     add("--depth-model", help="for --control-from depth: a Depth Anything folder, or 'demo'")
-    add(
-        "--adapter",
-        type=user_path,
-        action="append",
-        default=[],
-        help="default: found near the model",
-    )
+    shared.add_adapter_option(parser)
     add("--control-strength", type=float, default=Control.strength)
     add("--source", type=user_path, help="an image to vary or edit")
     add("--mask", type=user_path, help="what to change: white, or painted in the mask editor")

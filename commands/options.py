@@ -49,6 +49,12 @@ def add_model_options(parser: argparse.ArgumentParser, required: bool = True) ->
     add("--budget", choices=[AUTO, *BUDGETS], default=AUTO, help="pixels it was trained at")
 
 
+def add_adapter_option(parser: argparse.ArgumentParser) -> None:
+    """Add the option that names adapters' files."""
+    about = "default: found near the model"
+    parser.add_argument("--adapter", type=user_path, action="append", default=[], help=about)
+
+
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that training and evaluation share."""
     add_model_options(parser)
