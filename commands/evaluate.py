@@ -12,6 +12,7 @@ from ..conditions.geometry import Size
 from ..conditions.kinds import parse_kinds
 from ..conditions.sets import POLICIES, Condition, ConditionSet, check_strength
 from ..files.checkpoints import read_checkpoint
+from ..files.paths import user_path
 from ..models.pixelponder.control_net import STEPS, STRENGTH
 from ..models.pixelponder.loading import load_control_net
 from ..models.precision import Precision, best_type
@@ -22,7 +23,6 @@ from ..pipelines.request import PER_SCALE, Request, parse_per_scale
 from ..pipelines.runtime import choose_device
 from ..pipelines.speed import SPEEDS
 from . import options as shared
-from .options import user_path
 
 # The settings of Infinity's sampler that are options here, with their defaults.
 SAMPLING = {name: getattr(Request, name) for name in ("negative", *PER_SCALE, "top_p", "speed")}

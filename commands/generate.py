@@ -9,6 +9,7 @@ from PIL import Image
 from ..conditions.kinds import KINDS, parse_kind
 from ..conditions.maps import INVERSIONS, logger
 from ..files.export import export_image, holds_alpha, holds_profile, read_metadata
+from ..files.paths import user_path
 from ..models.precision import PRECISIONS
 from ..pipelines.control import Control
 from ..pipelines.infinity import InfinityPipeline
@@ -18,7 +19,6 @@ from ..pipelines.source import Source
 from ..pipelines.speed import SPEEDS
 from ..pipelines.style import Style
 from . import options as shared
-from .options import user_path
 
 SOURCE_SETTINGS = {
     "strength": "with no mask or source prompt: the share of scales to generate anew",

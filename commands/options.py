@@ -2,11 +2,11 @@
 
 import argparse
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import demo
 from ..conditions.maps import logger
+from ..files.paths import user_path
 from ..models.depth import DepthEstimator
 from ..models.infinity.schedule import BUDGETS
 from ..nodes.host.standalone import use_comfyui
@@ -19,11 +19,6 @@ if TYPE_CHECKING:
     from ..training.pixelponder.flow import FluxParts
 
 METHODS = ("scaleweaver", "pixelponder")
-
-
-def user_path(text: str) -> Path:
-    """Read a path. Windows' shells leave `~` as it is."""
-    return Path(text).expanduser()
 
 
 def warn_if_given(options: argparse.Namespace, defaults: Mapping[str, Any], reason: str) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..conditions.kinds import parse_kinds
 from ..conditions.sets import PATCH_SIZES
+from ..files.paths import user_path
 from ..training.recipe import ADAPTER_RECIPES, Recipe
 from . import options as shared
-from .options import user_path
 
 SETTINGS = (
     *("data", "out", "cache", "depth_model", "start_from", "steps", "hours", "batch_size"),

@@ -16,6 +16,7 @@ from ..conditions.sets import Condition, ConditionSet
 from ..demo.scenes import FIRST_UNSEEN, draw_scene
 from ..files.checkpoints import Checkpoint, read_checkpoint
 from ..files.images import write_image
+from ..files.paths import user_path
 from ..kernels.bits import log_odds
 from ..models.pixelponder.control_net import LATENT_CHANNELS
 from ..models.pixelponder.loading import load_control_net
@@ -26,7 +27,6 @@ from ..pipelines.infinity import InfinityPipeline
 from ..pipelines.runtime import Runtime, choose_device
 from ..training.scaleweaver.loss import teacher_forced_logits
 from . import options as shared
-from .options import user_path
 from .speed_report import print_speeds
 
 PACKAGES = ("torch", "transformers", "safetensors", "triton", "comfy-kitchen")

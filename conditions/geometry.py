@@ -116,6 +116,10 @@ class Frame:
         """The part of the canvas that becomes the output."""
         return _inside(self.size, self.canvas)
 
+    def part_of(self, output: Tensor) -> Tensor:
+        """Return a view of what it covers in an image of the whole output's size."""
+        return self.crop.box.of(output) if self.crop else output
+
     def place(self, image: Tensor, resizer: Resizer = resize) -> Tensor:
         """Crop to the output's shape, resize, and continue the borders to the canvas's edge."""
         part = self.crop.of(image, self.inner) if self.crop else crop_to_shape(image, self.size)

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from .atomic import replacing
+from .paths import user_path
 
 BITS_PER_SAMPLE = ExifTags.Base.BitsPerSample
 # Resizing leaves floating-point pixels a little outside 0..1.
@@ -171,7 +172,7 @@ def checked_size(path: Path) -> tuple[int, int]:
 def as_pixels(image: ImageLike, name: str = "image") -> Tensor:
     """Return any form of image as (batch, channels, height, width), with its alpha."""
     if isinstance(image, str | Path):
-        if not (path := Path(image).expanduser()).exists():
+        if not (path := user_path(image)).exists():
             raise FileNotFoundError(f"There is no file {path}.")
         return read_pixels(path)
     if isinstance(image, Image.Image):

@@ -1,7 +1,7 @@
 """The layer classes and attention that models are built from: ComfyUI's, or plain torch's."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,34 +16,35 @@ from .int8 import Int8Linear
 Fetch = Callable[[Any, Tensor], contextlib.AbstractContextManager[Any]]
 
 
-@contextlib.contextmanager
-def cast_weights(layer: nn.Linear, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yield a layer's own weight and bias, cast for an input."""
-    yield layer.weight.to(x), None if layer.bias is None else layer.bias.to(x)
+def _cast(layer: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    return layer.weight.to(x), None if layer.bias is None else layer.bias.to(x)
+
+
+def cast_weights(layer: nn.Linear, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Hold a layer's own weight and bias, cast for an input."""
+    return contextlib.nullcontext(_cast(layer, x))
 
 
 class CastLinear(nn.Linear):
     """A linear layer that computes in its input's type, whatever type its weights are kept in."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x), None if self.bias is None else self.bias.to(x))
+        return F.linear(x, *_cast(self, x))
 
 
 class CastConv2d(nn.Conv2d):
     """A convolution that computes in its input's type."""
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x)
-        return self._conv_forward(x, self.weight.to(x), bias)
+        return self._conv_forward(x, *_cast(self, x))
 
 
 class CastConvTranspose2d(nn.ConvTranspose2d):
     """A transposed convolution that computes in its input's type."""
 
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x)
         padding: Any = self.padding
-        return F.conv_transpose2d(x, self.weight.to(x), bias, self.stride, padding)
+        return F.conv_transpose2d(x, *_cast(self, x), self.stride, padding)
 
 
 # Given groups of layers that run in turn, yields once before each, with its weights on the device.

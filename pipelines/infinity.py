@@ -14,6 +14,7 @@ from ..conditions.maps import load_map, load_mask, logger
 from ..conditions.preprocess import make_condition
 from ..conditions.sets import NO_CONDITIONS, ConditionSet, Preprocessor
 from ..files.images import ImageLike, read_image
+from ..files.paths import user_path
 from ..models.precision import TYPES, Precision, best_type
 from .arguments import check_images, checked, converted, requests_for
 from .backbone import Backbone, BackboneFiles
@@ -41,7 +42,7 @@ def backbone_files(
     if not isinstance(model, str | Path):
         raise TypeError(f"The model must be 'demo' or a path, not {model!r:.60}.")
     path = demo.resolve(model, demo.TRANSFORMER)
-    named = (None if x is None else Path(x).expanduser() for x in (vae, text_encoder))
+    named = (None if x is None else user_path(x) for x in (vae, text_encoder))
     resolver = FileResolver.around(path.absolute().parent, download)
     return resolver.files(path, next(named), next(named), budget or AUTO)
 
@@ -107,7 +108,7 @@ class InfinityPipeline:
         if isinstance(adapter, str) and not Path(adapter).suffix and self.backbone.files:
             kind = parse_kind(adapter)
             adapter = find_adapter(kind, (), self.backbone.files.transformer)
-        loaded = self.backbone.adapter(Path(adapter).expanduser())
+        loaded = self.backbone.adapter(user_path(adapter))
         known, hint = loaded.config.kinds, None
         if kind.strip() or image is not None:
             kind, *others = parse_kinds(kind) if kind.strip() else known

@@ -51,9 +51,11 @@ def _padded_rows(image: Tensor, mask: Tensor, step: int) -> int:
     def differs(row: int) -> Tensor:
         return (clean_image(image[..., row, None, :]) - colour).abs().amax(1).flatten() > FLATNESS
 
+    if differs(rows[0]).any():
+        return 0
     masked = _count(rows, lambda row: mask[..., row, :].min() >= 1 / 3)
     flat = _count(rows[: masked + SHORTFALL + 1], lambda row: not differs(row).any())
-    if not (masked and 0 < flat <= masked + SHORTFALL and flat < len(rows)):
+    if not (masked and flat <= masked + SHORTFALL and flat < len(rows)):
         return 0
     covered = _count(rows, lambda row: mask[..., row, :].min() == 1)
     if flat + 1 < covered <= min(flat + min(OVERLAP, OVERLAP_SHARE * len(rows)), len(rows) - 1):

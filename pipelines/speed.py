@@ -18,10 +18,14 @@ class Preset(NamedTuple):
     text_guidance: float = 1.0
     running: tuple[float, ...] = ()
 
+    def scales_run(self, scales: int) -> int:
+        """Return how many of a budget's scales are not left out."""
+        return scales - round(self.skipped * scales / PUBLISHED_SCALES)
+
     def apply(self, text: list[float], image: list[float]) -> tuple[list[float], list[float]]:
         """Return the text and image guidance of the scales that are to run."""
-        skipped, unguided = (round(n * len(text) / PUBLISHED_SCALES) for n in self[:2])
-        guided = len(text) - skipped - unguided
+        unguided = round(self.unguided * len(text) / PUBLISHED_SCALES)
+        guided = self.scales_run(len(text)) - unguided
         return text[:guided] + [self.text_guidance] * unguided, image[:guided] + [1.0] * unguided
 
     def shares(self, scales: int) -> list[float]:
@@ -43,5 +47,5 @@ SPEEDS = {
 
 def preset_for(speed: str, scales: int, forced: int) -> Preset:
     """Return a speed's preset, or `sparse` if it would skip every scale that an edit leaves."""
-    running = scales - round(SPEEDS[speed].skipped * scales / PUBLISHED_SCALES)
+    running = SPEEDS[speed].scales_run(scales)
     return SPEEDS["sparse" if forced >= running < scales else speed]

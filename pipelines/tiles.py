@@ -55,7 +55,7 @@ class Tile:
         `reconstructed` is the VAE's own copy of `placed`, for a tile that keeps `detail`.
         """
         frame, weight = self.frame, self.weight
-        part = frame.crop.box.of(output) if frame.crop else output
+        part = frame.part_of(output)
         if self.placed is None or weight is None:
             part.copy_(frame.take(generated))
             return True
@@ -90,7 +90,7 @@ class Tile:
         """
         if self.weight is None or self.is_prompt_edit:
             return
-        part = self.frame.crop.box.of(alpha) if self.frame.crop else alpha
+        part = self.frame.part_of(alpha)
         if part[self.weight > self.weight.max() / 2].median() < FAINT:
             part.add_(self.weight * (1 - part))
 
@@ -112,7 +112,7 @@ def source_tiles(
         padding, mask = split_mask(mask, original)
 
     def place(frame: Frame) -> Tensor:
-        part = clean_image(frame.crop.box.of(image) if frame.crop else image)
+        part = clean_image(frame.part_of(image))
         placed = Frame(frame.size, frame.canvas).place(part)
         return placed if padding is None else continue_edges(placed, padding, frame)
 

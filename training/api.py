@@ -7,6 +7,7 @@ from typing import Any
 from accelerate import PartialState
 
 from ..conditions.kinds import parse_kinds
+from ..files.paths import user_path
 from ..models.depth import DepthEstimator
 from ..pipelines.arguments import checked
 from ..pipelines.backbone import BackboneFiles
@@ -19,10 +20,6 @@ from .recipe import Recipe
 from .scaleweaver.job import AdapterJob
 
 
-def _path(given: str | Path) -> Path:
-    return Path(given).expanduser()
-
-
 def job_beside(
     out: str | Path,
     data: str | Path,
@@ -32,7 +29,7 @@ def job_beside(
     **settings: Any,
 ) -> Job:
     """Return the job that writes `out` and keeps its state in `NAME.run`, on the best device."""
-    out, data, settings = _path(out), _path(data), checked(Recipe, settings)
+    out, data, settings = user_path(out), user_path(data), checked(Recipe, settings)
     if out.suffix != ".safetensors":
         raise ValueError(f"The output must end in .safetensors, and {out.name} does not.")
     if not data.exists():
@@ -41,8 +38,8 @@ def job_beside(
     if isinstance(depth_model, str | Path):
         depth_model = load_depth_model(depth_model) if depth_model else None
     depth = depth_model.to(device) if depth_model else None
-    start = _path(start_from) if start_from else None
-    return Job(data, out, folder, _path(cache or folder / "cache"), settings, depth, start)
+    start = user_path(start_from) if start_from else None
+    return Job(data, out, folder, user_path(cache or folder / "cache"), settings, depth, start)
 
 
 def train_adapter(
